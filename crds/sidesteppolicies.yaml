@@ -1,0 +1,208 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: sidesteppolicies.sidestep.dev
+spec:
+  group: sidestep.dev
+  scope: Cluster
+  names: {kind: SidestepPolicy, plural: sidesteppolicies, singular: sidesteppolicy, shortNames: [ssp], categories: [sidestep]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Mode, type: string, jsonPath: .spec.mode}
+        - {name: Avoid-For, type: string, jsonPath: .spec.avoidFor}
+        - {name: Stuck-After, type: string, jsonPath: .spec.stuckAfter}
+        - {name: Valid, type: string, jsonPath: '.status.conditions[?(@.type=="Valid")].status'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: An admin's settings. The policy named default applies where no other is named. Policies do not inherit.
+          properties:
+            spec:
+              type: object
+              description: The settings.
+              default: {avoidFor: 3m, maxAvoidFor: 12h}
+              x-kubernetes-validations:
+                - rule: >-
+                    ![self.avoidFor, self.maxAvoidFor].all(d, d.matches('^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'))
+                    || (duration(self.avoidFor) >= duration('1s') && duration(self.avoidFor) <= duration(self.maxAvoidFor))
+                  message: avoidFor must be at least 1s and at most maxAvoidFor (12h unless set)
+              properties:
+                mode:
+                  type: string
+                  enum: [Enforce, Observe, Disabled]
+                  default: Enforce
+                  description: The strongest mode for those who use this policy. That of default limits everyone.
+                namespaceSelector:
+                  type: object
+                  description: The namespaces that may name this policy; all if empty. Everyone may use default.
+                  properties:
+                    matchLabels:
+                      type: object
+                      description: Labels that the namespace must have.
+                      maxProperties: 32
+                      additionalProperties: {type: string, maxLength: 63}
+                    matchExpressions:
+                      type: array
+                      description: Requirements that must all hold.
+                      maxItems: 32
+                      items:
+                        type: object
+                        required: [key, operator]
+                        x-kubernetes-validations:
+                          - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                            message: In and NotIn need values; Exists and DoesNotExist take none
+                        properties:
+                          key: {type: string, maxLength: 317, description: The label's key.}
+                          operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist], description: How the label is tested.}
+                          values: {type: array, maxItems: 256, items: {type: string, maxLength: 63}, description: The values for In and NotIn.}
+                avoidFor:
+                  type: string
+                  maxLength: 32
+                  default: 3m
+                  description: How long a node is avoided. It doubles with each repeat on the same node.
+                  x-kubernetes-validations: &duration
+                    - rule: self.matches('^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$')
+                      message: must be a duration such as 90s, 3m or 1h30m
+                maxAvoidFor:
+                  type: string
+                  maxLength: 32
+                  default: 12h
+                  description: The limit of that doubling.
+                  x-kubernetes-validations: *duration
+                stuckAfter:
+                  type: string
+                  maxLength: 32
+                  default: 2m
+                  description: How long a pod must be stuck before its node is blamed. IP shortages often clear within 90 s.
+                  x-kubernetes-validations: *duration
+                maxAvoidedPercent:
+                  type: integer
+                  minimum: 0
+                  maximum: 100
+                  default: 50
+                  description: The share of eligible nodes that a pod may be required to avoid, until a pod of its revision has started. One may always be avoided, and one always stays.
+                eviction:
+                  type: object
+                  description: Replacing pods in which nothing has run.
+                  default: {}
+                  properties:
+                    enabled: {type: boolean, default: true, description: Whether Sidestep may evict.}
+                    maxPerMinute:
+                      type: integer
+                      minimum: 0
+                      maximum: 6000
+                      default: 30
+                      description: Evictions in any minute, in the whole cluster. Read from default only.
+                    extraOwnerKinds:
+                      type: array
+                      maxItems: 32
+                      description: More controllers that recreate an evicted pod, as Kind or Kind.group.
+                      items: {type: string, minLength: 1, maxLength: 317}
+                rules:
+                  type: array
+                  maxItems: 32
+                  description: Tried in order, before the built-in rules. The first that matches decides.
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name, match, verdict]
+                    properties:
+                      name: {type: string, minLength: 1, maxLength: 63, description: Shown in explanations.}
+                      match:
+                        type: object
+                        description: All that are given must hold.
+                        x-kubernetes-validations:
+                          - rule: has(self.podReasons) || has(self.containerReasons) || has(self.exitCodes) || has(self.eventReasons) || has(self.message)
+                            message: give at least one of podReasons, containerReasons, exitCodes, eventReasons and message
+                        properties:
+                          podReasons:
+                            type: array
+                            minItems: 1
+                            maxItems: 32
+                            items: {type: string, minLength: 1, maxLength: 128}
+                            description: Values of the pod's status.reason.
+                          containerReasons:
+                            type: array
+                            minItems: 1
+                            maxItems: 32
+                            items: {type: string, minLength: 1, maxLength: 128}
+                            description: Reasons for which a container waits, or last exited with an error.
+                          exitCodes:
+                            type: array
+                            minItems: 1
+                            maxItems: 32
+                            items:
+                              type: integer
+                              x-kubernetes-validations: [{rule: self != 0, message: exit code 0 is no failure}]
+                            description: Codes with which a container last exited.
+                          eventReasons:
+                            type: array
+                            minItems: 1
+                            maxItems: 32
+                            items: {type: string, minLength: 1, maxLength: 128}
+                            description: Reasons of the pod's Warning events.
+                          message:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            description: An RE2 pattern, searched for in the message of what the other fields matched, or in all of the pod's messages.
+                      verdict:
+                        type: string
+                        enum: [Avoid, AvoidIfRunningElsewhere, Ignore]
+                        description: What a match means for the pod's node.
+                      after:
+                        type: string
+                        maxLength: 32
+                        description: How long the evidence must stand. By default stuckAfter for a pod that still waits, and no time otherwise.
+                        x-kubernetes-validations: *duration
+                nodeMatch:
+                  type: string
+                  enum: [Hostname, Label]
+                  default: Hostname
+                  description: Label marks avoided nodes with sidestep.dev/node and steers by that, as Karpenter needs. Read from default only.
+                suspectAfterWorkloads:
+                  type: integer
+                  minimum: 1
+                  default: 3
+                  description: A node that this many workloads avoid, while they run elsewhere, is reported as suspect. Read from default only.
+                resourceClaims:
+                  type: object
+                  description: Repairing DRA claims. Read from default only.
+                  default: {}
+                  properties:
+                    after:
+                      type: string
+                      maxLength: 32
+                      default: 1m
+                      description: How long Kubernetes gets to put a claim right by itself.
+                      x-kubernetes-validations: *duration
+                    releaseIdle: {type: boolean, default: false, description: Whether to deallocate claims that nobody has reserved.}
+            status:
+              type: object
+              description: What Sidestep made of the spec.
+              properties:
+                lastGoodSpec:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  description: The newest spec without a mistake. It stays in force while Valid is False.
+                conditions:
+                  type: array
+                  description: Valid, and on default also NodeMatchReady.
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status, reason]
+                    properties:
+                      type: {type: string, description: The condition's name.}
+                      status: {type: string, description: True or False.}
+                      reason: {type: string, description: "Why, in one word."}
+                      message: {type: string, description: "Why, in a sentence."}
+                      lastTransitionTime: {type: string, format: date-time, description: When the status last changed.}
+                      observedGeneration: {type: integer, description: The generation that this describes.}

@@ -1,0 +1,1 @@
+"""Sidestep steers workloads off nodes that cannot start their pods."""

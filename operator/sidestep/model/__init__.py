@@ -1,0 +1,1 @@
+"""Typed records of cluster objects, the Store that indexes them, and Kubernetes' own arithmetic."""

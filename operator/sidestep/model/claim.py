@@ -1,0 +1,51 @@
+"""The record of a DRA ResourceClaim. The fields read here are the same in v1, v1beta2 and v1beta1."""
+
+import msgspec
+
+from sidestep.model.record import Json, Labels, Record, Ref, controller_of, identity, our_annotations
+from sidestep.model.selectors import NodeSelector, parse_node_selector
+
+
+class Consumer(msgspec.Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
+    resource: str
+    name: str
+    uid: str
+    api_group: str = ""
+
+    @property
+    def is_pod(self) -> bool:
+        return self.resource == "pods" and not self.api_group
+
+
+class AllocatedDevice(msgspec.Struct, frozen=True, gc=False, rename="camel"):
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool | None = None
+
+
+class Claim(Record, frozen=True, kw_only=True, gc=False):
+    annotations: Labels = {}
+    controller: Ref | None = None
+    deleting: bool = False
+    allocated: bool = False
+    devices: tuple[AllocatedDevice, ...] = ()
+    reach: NodeSelector = None
+    consumers: tuple[Consumer, ...] = ()
+
+
+def parse_claim(body: Json) -> Claim:
+    meta, status = body["metadata"], body.get("status") or {}
+    allocation = status.get("allocation") or {}
+    return Claim(
+        **identity(body),
+        annotations=our_annotations(meta),
+        controller=controller_of(meta),
+        deleting=bool(meta.get("deletionTimestamp")),
+        allocated=status.get("allocation") is not None,
+        devices=msgspec.convert(
+            (allocation.get("devices") or {}).get("results") or (), tuple[AllocatedDevice, ...]
+        ),
+        reach=parse_node_selector(allocation.get("nodeSelector")),
+        consumers=msgspec.convert(status.get("reservedFor") or (), tuple[Consumer, ...]),
+    )

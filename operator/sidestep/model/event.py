@@ -1,0 +1,35 @@
+"""The record of an event about a pod."""
+
+import sys
+
+from sidestep.model.record import Json, Record, clip, identity
+from sidestep.model.times import parse_time
+
+# The one Normal event that matters: it shows that a pod got past an earlier sandbox or mount failure.
+PULLING = "Pulling"
+
+
+class PodEvent(Record, frozen=True, kw_only=True, gc=False):
+    pod_uid: str
+    reason: str
+    message: str = ""
+    at: float = 0.0
+
+
+def parse_event(body: Json) -> PodEvent | None:
+    about, reason = body.get("involvedObject") or {}, body.get("reason") or ""
+    if about.get("kind") != "Pod" or not (body.get("type") == "Warning" or reason == PULLING):
+        return None
+    seen = (
+        (body.get("series") or {}).get("lastObservedTime")
+        or body.get("lastTimestamp")
+        or body.get("eventTime")
+    )
+    message = (body.get("message") or "").removeprefix("(combined from similar events): ")
+    return PodEvent(
+        **identity(body),
+        pod_uid=about.get("uid", ""),
+        reason=sys.intern(clip(reason, 128)),
+        message="" if reason == PULLING else clip(message),
+        at=parse_time(seen or body["metadata"].get("creationTimestamp")),
+    )

@@ -1,0 +1,82 @@
+"""What Sidestep added to a pod's affinity, and how to take it out again."""
+
+import copy
+from functools import lru_cache
+
+import msgspec
+
+from sidestep.model.record import Json
+from sidestep.model.selectors import Requirement
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+NAME_FIELD = "metadata.name"
+
+
+class Exclusions(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, rename="camel"):
+    """The value of the annotation `sidestep.dev/exclusions`."""
+
+    required: tuple[str, ...] = ()
+    preferred: tuple[str, ...] = ()
+    required_by: tuple[Requirement, ...] = ()
+    preferred_by: tuple[Requirement, ...] = ()
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return (*self.required, *self.preferred)
+
+
+NO_EXCLUSIONS = Exclusions()
+
+
+@lru_cache(maxsize=256)
+def parse_exclusions(annotation: str | None) -> Exclusions:
+    try:
+        return msgspec.json.decode(annotation, type=Exclusions) if annotation else NO_EXCLUSIONS
+    except (msgspec.MsgspecError, RecursionError):
+        return NO_EXCLUSIONS
+
+
+def as_term(requirements: tuple[Requirement, ...]) -> Json:
+    term: Json = {}
+    for r in requirements:
+        where = "matchFields" if r.key == NAME_FIELD else "matchExpressions"
+        term.setdefault(where, []).append({"key": r.key, "operator": r.operator, "values": list(r.values)})
+    return term
+
+
+def without(affinity: Json | None, exclusions: Exclusions) -> Json:
+    """A copy of `affinity` as its author wrote it."""
+    result = copy.deepcopy(affinity or {})
+    node_affinity = result.get("nodeAffinity") or {}
+    terms = (node_affinity.get(REQUIRED) or {}).get("nodeSelectorTerms") or []
+    ours = as_term(exclusions.required_by)
+    if ours and terms == [ours]:
+        del node_affinity[REQUIRED]
+    elif ours:
+        for term in terms:
+            _remove(term, ours)
+    preferred = node_affinity.get(PREFERRED) or []
+    preference = {"weight": 100, "preference": as_term(exclusions.preferred_by)}
+    if exclusions.preferred_by and preference in preferred:
+        _remove_last(preferred, preference)
+        if not preferred:
+            del node_affinity[PREFERRED]
+    if exclusions.nodes and not node_affinity:
+        result.pop("nodeAffinity", None)
+    return result
+
+
+def _remove(term: Json, ours: Json) -> None:
+    if term == ours:
+        return  # Emptied, it would match no node, which its author cannot have meant.
+    for where, requirements in ours.items():
+        for requirement in requirements:
+            if requirement in (term.get(where) or ()):
+                _remove_last(term[where], requirement)
+                if not term[where]:
+                    del term[where]
+
+
+def _remove_last(items: list[Json], item: Json) -> None:
+    del items[-1 - items[::-1].index(item)]

@@ -1,0 +1,24 @@
+"""The names that Sidestep reads from and writes to other people's objects."""
+
+GROUP = "sidestep.dev"
+API_VERSION = f"{GROUP}/v1alpha1"
+PREFIX = f"{GROUP}/"
+DEFAULT_NAMESPACE = "sidestep-system"
+
+STEERING = "sidestep.dev/steering"
+RESOURCE_CLAIMS = "sidestep.dev/resource-claims"
+QUOTA = "sidestep.dev/quota"
+POLICY = "sidestep.dev/policy"
+WORKLOAD_GROUP = "sidestep.dev/group"
+AVOIDED_NODES = "sidestep.dev/avoided-nodes"
+# Exactly what was added to a pod's affinity, so that it can be told from the user's own terms.
+EXCLUSIONS = "sidestep.dev/exclusions"
+# Replaces the steering gate when that is removed, so that the pod stays opted in.
+GATED = "sidestep.dev/gated"
+
+STEER_GATE = "sidestep.dev/steer"
+BACKOFF_GATE = "sidestep.dev/backoff"
+OUR_GATES = frozenset({STEER_GATE, BACKOFF_GATE})
+
+NODE_LABEL = "sidestep.dev/node"
+HOSTNAME_LABEL = "kubernetes.io/hostname"

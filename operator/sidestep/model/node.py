@@ -1,0 +1,33 @@
+"""The record of a node."""
+
+import msgspec
+
+from sidestep.model.record import Json, Labels, Record, Ref, identity, shared
+from sidestep.model.requests import Resources, parse_resources
+from sidestep.model.selectors import Taint
+
+
+class Node(Record, frozen=True, kw_only=True, gc=False):
+    labels: Labels = {}
+    # Only those that keep pods off.
+    taints: tuple[Taint, ...] = ()
+    allocatable: Resources = {}
+    ready: bool = True
+    cordoned: bool = False
+
+    @property
+    def ref(self) -> Ref:
+        return Ref("v1", "Node", self.name, self.uid)
+
+
+def parse_node(body: Json) -> Node:
+    spec, status = body.get("spec") or {}, body.get("status") or {}
+    taints = [taint for taint in spec.get("taints") or () if taint["effect"] != "PreferNoSchedule"]
+    return Node(
+        **identity(body),
+        labels=shared(body["metadata"].get("labels")),
+        taints=msgspec.convert(taints, tuple[Taint, ...]),
+        allocatable=parse_resources(status.get("allocatable")),
+        ready=any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions") or ()),
+        cordoned=bool(spec.get("unschedulable")),
+    )

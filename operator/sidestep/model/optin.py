@@ -1,0 +1,89 @@
+"""Who opted in, to what, and the mode and policy that follow."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from sidestep.model import names
+from sidestep.model.modes import Mode, parse_mode
+from sidestep.model.owner import Chain, speaking
+from sidestep.model.policy import DEFAULT, Settings
+from sidestep.model.record import Labels, clip
+from sidestep.model.selectors import labels_match
+from sidestep.model.store import Store
+
+DEFAULT_MODES = {
+    names.STEERING: Mode.DISABLED,
+    names.RESOURCE_CLAIMS: Mode.OBSERVE,
+    names.QUOTA: Mode.DISABLED,
+}
+
+# An object's name for people, such as "Deployment/web", and its annotations.
+Source = tuple[str, Labels]
+
+
+class OptIn(msgspec.Struct, frozen=True, kw_only=True):
+    # What the annotation asks for, and where it stands; no source means the default.
+    asked: Mode
+    source: str
+    # The mode in force, and what holds it below `asked`.
+    mode: Mode
+    limited_by: str
+    policy: str
+    settings: Settings
+    # (event reason, message) for each annotation that could not be followed.
+    warnings: tuple[tuple[str, str], ...] = ()
+
+
+def sources_of(own: Sequence[Source], chain: Chain, namespace: str, store: Store) -> list[Source]:
+    """Where annotations are read, in order: the object itself, its owners going up, its namespace."""
+    found = [*own, *((str(owner.ref), owner.annotations) for owner in speaking(chain))]
+    if record := store.namespaces.named("", namespace):
+        found.append((f"Namespace/{namespace}", record.annotations))
+    return found
+
+
+def first(sources: Sequence[Source], annotation: str) -> tuple[str, str] | None:
+    """The first source that has the annotation, and its value."""
+    return next(((name, values[annotation]) for name, values in sources if annotation in values), None)
+
+
+def opt_in(annotation: str, sources: Sequence[Source], namespace: str, store: Store, now: float) -> OptIn:
+    warnings = []
+    asked, source = DEFAULT_MODES[annotation], ""
+    if found := first(sources, annotation):
+        source, value = found
+        parsed = parse_mode(value)
+        if parsed is None:
+            # A typing mistake must not fall through to a namespace that enforces.
+            text = f"{annotation} on {source} is {clip(value, 64)!r}, not enforce, observe or disabled"
+            warnings.append(("InvalidAnnotation", f"{text}; it counts as {asked.name.lower()}"))
+        else:
+            asked = parsed
+    policy, settings, refusal = _policy(sources, namespace, store)
+    if refusal:
+        warnings.append(("PolicyNotUsable", refusal))
+    mode, limited_by = min(
+        [(asked, ""), (settings.mode, f"the policy {policy}"), store.ceiling(now)], key=lambda limit: limit[0]
+    )
+    return OptIn(
+        asked=asked,
+        source=source,
+        mode=mode,
+        limited_by=limited_by,
+        policy=policy,
+        settings=settings,
+        warnings=tuple(warnings),
+    )
+
+
+def _policy(sources: Sequence[Source], namespace: str, store: Store) -> tuple[str, Settings, str]:
+    source, name = first(sources, names.POLICY) or ("", DEFAULT)
+    name = name.strip()
+    if name == DEFAULT:
+        return DEFAULT, store.defaults, ""
+    policy, home = store.policies.named("", name), store.namespaces.named("", namespace)
+    if policy and labels_match(policy.settings.namespace_selector, home.labels if home else {}):
+        return name, policy.settings, ""
+    why = f"is not allowed in the namespace {namespace}" if policy else "does not exist"
+    return DEFAULT, store.defaults, f"the policy {clip(name, 64)!r} named on {source} {why}; default is used"

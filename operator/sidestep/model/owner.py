@@ -1,0 +1,73 @@
+"""The record of an object in a pod's controller chain."""
+
+import msgspec
+
+from sidestep.model.record import Json, Labels, Ref, controller_of, our_annotations
+
+
+class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
+    """What decides whether a Job can afford to lose a pod."""
+
+    limit: int = 6
+    limit_per_index: int | None = None
+    failed: int = 0
+    uncounted: int = 0
+    rules: tuple[Json, ...] = ()
+    waits_for_failed: bool = False
+    # Finished, suspended or about to be: it makes no more pods.
+    stopped: bool = False
+
+
+class Owner(msgspec.Struct, frozen=True, kw_only=True):
+    ref: Ref
+    readable: bool = True
+    annotations: Labels = {}
+    controller: Ref | None = None
+    deleting: bool = False
+    # Changes when its pod template does.
+    template: str = ""
+    job: JobBudget | None = None
+
+
+# A pod's controller first, its workload last.
+Chain = tuple[Owner, ...]
+
+
+def needs_body(ref: Ref) -> bool:
+    """Whether `parse_owner` reads more than metadata."""
+    return ref.is_a("batch", "Job") or ref.is_a("apps", "StatefulSet")
+
+
+def parse_owner(ref: Ref, body: Json) -> Owner:
+    meta, status = body["metadata"], body.get("status") or {}
+    revision = (meta.get("annotations") or {}).get("deployment.kubernetes.io/revision")
+    return Owner(
+        ref=ref,
+        annotations=our_annotations(meta),
+        controller=controller_of(meta),
+        deleting=bool(meta.get("deletionTimestamp")),
+        template=str(status.get("updateRevision") or revision or meta.get("generation", ""))[:128],
+        job=_budget(body["spec"], status) if ref.is_a("batch", "Job") else None,
+    )
+
+
+def _budget(spec: Json, status: Json) -> JobBudget:
+    return JobBudget(
+        limit=spec.get("backoffLimit", 6),
+        limit_per_index=spec.get("backoffLimitPerIndex"),
+        failed=status.get("failed", 0),
+        uncounted=len((status.get("uncountedTerminatedPods") or {}).get("failed") or ()),
+        rules=tuple((spec.get("podFailurePolicy") or {}).get("rules") or ()),
+        waits_for_failed=spec.get("podReplacementPolicy") == "Failed" or "podFailurePolicy" in spec,
+        stopped=bool(spec.get("suspend"))
+        or any(c["status"] == "True" for c in status.get("conditions") or ()),
+    )
+
+
+def speaking(chain: Chain) -> Chain:
+    """The owners whose annotations count. A ReplicaSet keeps those removed from its Deployment."""
+    return tuple(
+        owner
+        for owner in chain
+        if not (owner.ref.kind == "ReplicaSet" and owner.controller and owner.controller.kind == "Deployment")
+    )

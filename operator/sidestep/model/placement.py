@@ -1,0 +1,53 @@
+"""What a pod asks of a node. Replicas ask the same, so they share one value."""
+
+from functools import lru_cache
+
+import msgspec
+
+from sidestep.model.exclusions import REQUIRED, parse_exclusions, without
+from sidestep.model.record import Json
+from sidestep.model.selectors import (
+    NodeSelector,
+    Requirement,
+    Toleration,
+    parse_label_selector,
+    parse_node_selector,
+)
+
+_FIELDS = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints")
+
+
+class Placement(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
+    """The user's own constraints, without Sidestep's exclusions."""
+
+    labels: tuple[Requirement, ...] = ()
+    affinity: NodeSelector = None
+    tolerations: tuple[Toleration, ...] = ()
+    # Names a constraint under which the eligible nodes cannot be known.
+    opaque: str = ""
+    # Other pods can keep it off a node that has the resources for it.
+    choosy: bool = False
+
+
+def parse_placement(spec: Json, exclusions: str | None) -> Placement:
+    host_port = any(p.get("hostPort") for c in spec.get("containers") or () for p in c.get("ports") or ())
+    return _parse(msgspec.json.encode([spec.get(field) for field in _FIELDS]), exclusions, host_port)
+
+
+@lru_cache(maxsize=2048)
+def _parse(encoded: bytes, exclusions: str | None, host_port: bool) -> Placement:
+    labels, affinity, tolerations, spreads = msgspec.json.decode(encoded)
+    affinity = without(affinity, parse_exclusions(exclusions))
+    hard = [spread for spread in spreads or () if spread.get("whenUnsatisfiable") == "DoNotSchedule"]
+    opaque = ""
+    if (affinity.get("podAffinity") or {}).get(REQUIRED):
+        opaque = "it has a required pod affinity"
+    elif any((s.get("minDomains") or 1) > 1 or s.get("nodeAffinityPolicy") == "Ignore" for s in hard):
+        opaque = "its hard topology spread sets minDomains or nodeAffinityPolicy: Ignore"
+    return Placement(
+        labels=parse_label_selector({"matchLabels": labels}),
+        affinity=parse_node_selector((affinity.get("nodeAffinity") or {}).get(REQUIRED)),
+        tolerations=msgspec.convert(tolerations or (), tuple[Toleration, ...]),
+        opaque=opaque,
+        choosy=bool(host_port or hard or (affinity.get("podAntiAffinity") or {}).get(REQUIRED)),
+    )

@@ -1,0 +1,233 @@
+"""The record of a pod."""
+
+import sys
+from functools import lru_cache
+
+import msgspec
+
+from sidestep.model import names
+from sidestep.model.exclusions import Exclusions, parse_exclusions
+from sidestep.model.placement import Placement, parse_placement
+from sidestep.model.record import (
+    Json,
+    Labels,
+    Record,
+    Ref,
+    clip,
+    controller_of,
+    identity,
+    our_annotations,
+    shared,
+)
+from sidestep.model.requests import Resources, pod_requests
+from sidestep.model.times import parse_time
+
+_KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
+_KUEUE_TOPOLOGY_MARKS = frozenset(
+    f"kueue.x-k8s.io/podset-{kind}-topology"
+    for kind in ("required", "preferred", "unconstrained", "slice-required")
+)
+# Exits that the kubelet reports for a container whose process never existed.
+_NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", "ContainerStatusUnknown"})
+
+
+class Trouble(msgspec.Struct, frozen=True, gc=False):
+    """A container that waits for an unusual reason, or that exited with an error."""
+
+    reason: str
+    message: str = ""
+    exit_code: int | None = None
+    at: float = 0.0
+
+
+class PodClaim(msgspec.Struct, frozen=True, gc=False):
+    """A DRA claim that a pod uses. One from a template has no name until it has been made."""
+
+    name: str
+    template: str = ""
+
+
+class Pod(Record, frozen=True, kw_only=True, gc=False):
+    labels: Labels = {}
+    annotations: Labels = {}
+    controller: Ref | None = None
+    created_at: float = 0.0
+    deleted_at: float = 0.0
+
+    node: str = ""
+    # Why steering has no say in where this pod runs, if so.
+    exempt: str = ""
+    gates: tuple[str, ...] = ()
+    placement: Placement = Placement()
+    requests: Resources = {}
+    priority: int = 0
+    preempts: bool = True
+    volume_claims: tuple[str, ...] = ()
+    # The storage classes of its generic ephemeral volumes; None is the default class.
+    ephemeral_classes: tuple[str | None, ...] = ()
+    claims: tuple[PodClaim, ...] = ()
+
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    # The reason and message of the condition PodScheduled=False.
+    unscheduled: Trouble | None = None
+    bound_at: float = 0.0
+    # Whether a kubelet has reported on it.
+    taken_up: bool = False
+    has_sandbox: bool = False
+    # When a container first ran, an init container too; 0 if none has.
+    started_at: float = 0.0
+    troubles: tuple[Trouble, ...] = ()
+
+    # Its Job has not counted it yet.
+    job_tracked: bool = False
+    index_failures: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def live(self) -> bool:
+        return not self.finished and not self.deleted_at
+
+    @property
+    def waiting(self) -> bool:
+        """Bound to a node, where nothing in it has run."""
+        return bool(self.node) and self.phase == "Pending" and not self.started_at and not self.deleted_at
+
+    @property
+    def exclusions(self) -> Exclusions:
+        return parse_exclusions(self.annotations.get(names.EXCLUSIONS))
+
+    @property
+    def revision(self) -> str:
+        uid = self.controller.uid if self.controller else ""
+        template = self.labels.get("controller-revision-hash")
+        return f"{uid}/{template}" if template else uid
+
+    @property
+    def ref(self) -> Ref:
+        return Ref("v1", "Pod", self.name, self.uid)
+
+
+def parse_pod(body: Json) -> Pod:
+    meta, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+    annotations = our_annotations(meta)
+    controller = controller_of(meta)
+    conditions = {c["type"]: c for c in status.get("conditions") or ()}
+    scheduled = conditions.get("PodScheduled") or {}
+    containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
+    created_at = parse_time(meta.get("creationTimestamp"))
+    bound_at = parse_time(scheduled.get("lastTransitionTime") or status.get("startTime")) or created_at
+    gates = tuple(gate["name"] for gate in spec.get("schedulingGates") or ())
+    volumes = spec.get("volumes") or ()
+    index_failures = (meta.get("annotations") or {}).get("batch.kubernetes.io/job-index-failure-count", "")
+    return Pod(
+        **identity(body),
+        labels=shared(meta.get("labels")),
+        annotations=annotations,
+        controller=controller,
+        created_at=created_at,
+        deleted_at=parse_time(meta.get("deletionTimestamp")),
+        node=sys.intern(spec.get("nodeName") or ""),
+        exempt=_exemption(meta, controller, gates),
+        gates=gates,
+        placement=parse_placement(spec, annotations.get(names.EXCLUSIONS)),
+        requests=_shared_requests(tuple(pod_requests(spec, status).items())),
+        priority=spec.get("priority") or 0,
+        preempts=spec.get("preemptionPolicy") != "Never",
+        volume_claims=tuple(c["claimName"] for v in volumes if (c := v.get("persistentVolumeClaim"))),
+        ephemeral_classes=tuple(
+            e["volumeClaimTemplate"]["spec"].get("storageClassName")
+            for v in volumes
+            if (e := v.get("ephemeral"))
+        ),
+        claims=_claims(spec, status),
+        phase=sys.intern(status.get("phase") or "Pending"),
+        reason=sys.intern(clip(status.get("reason") or "", 128)),
+        message=sys.intern(clip(status.get("message") or "")),
+        unscheduled=_trouble(scheduled) if scheduled.get("status") == "False" else None,
+        bound_at=bound_at,
+        taken_up=bool(containers or status.get("startTime")),
+        has_sandbox=conditions.get("PodReadyToStartContainers", {}).get("status") == "True",
+        started_at=_started_at(status, containers, bound_at),
+        troubles=_troubles(containers),
+        job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
+        index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
+    )
+
+
+@lru_cache(maxsize=2048)
+def _shared_requests(items: tuple[tuple[str, int], ...]) -> Resources:
+    return dict(items)
+
+
+def _exemption(meta: Json, controller: Ref | None, gates: tuple[str, ...]) -> str:
+    annotations = meta.get("annotations") or {}
+    if controller and controller.kind == "DaemonSet":
+        return "it belongs to a DaemonSet"
+    if "kubernetes.io/config.mirror" in annotations:
+        return "it is a mirror pod"
+    if (
+        _KUEUE_TOPOLOGY_GATE in gates
+        or "kueue.x-k8s.io/tas" in (meta.get("labels") or ())
+        or not _KUEUE_TOPOLOGY_MARKS.isdisjoint(annotations)
+    ):
+        return "Kueue's topology-aware scheduling places it"
+    # A binding leaves no field manager, so a manager of nodeName means that it came with the pod.
+    for entry in meta.get("managedFields") or ():
+        if "f:nodeName" in (entry.get("fieldsV1") or {}).get("f:spec", ()):
+            return "it was created with a nodeName"
+    return ""
+
+
+def _claims(spec: Json, status: Json) -> tuple[PodClaim, ...]:
+    if not spec.get("resourceClaims"):
+        return ()
+    made = {
+        entry["name"]: entry.get("resourceClaimName") for entry in status.get("resourceClaimStatuses") or ()
+    }
+    return tuple(
+        PodClaim(
+            c.get("resourceClaimName") or made.get(c["name"]) or "", c.get("resourceClaimTemplateName") or ""
+        )
+        for c in spec["resourceClaims"]
+    )
+
+
+def _started_at(status: Json, containers: list[Json], bound_at: float) -> float:
+    starts = []
+    for container in containers:
+        for state in (container.get("state") or {}, container.get("lastState") or {}):
+            run = state.get("running", state.get("terminated"))
+            if run is not None and run.get("reason") not in _NEVER_RAN:
+                # After a restart the first start is no longer on record.
+                first = 0.0 if container.get("restartCount") else parse_time(run.get("startedAt"))
+                starts.append(first if first > 0 else bound_at)
+    if starts:
+        return min(starts)
+    return bound_at if status.get("phase") in ("Running", "Succeeded") and not containers else 0.0
+
+
+def _trouble(state: Json) -> Trouble:
+    return Trouble(
+        sys.intern(clip(state.get("reason") or "", 128)),
+        clip(state.get("message") or ""),
+        state.get("exitCode"),
+        parse_time(state.get("finishedAt")),
+    )
+
+
+def _troubles(containers: list[Json]) -> tuple[Trouble, ...]:
+    found = []
+    for container in containers:
+        state = container.get("state") or {}
+        waiting = state.get("waiting") or {}
+        if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
+            found.append(_trouble(waiting))
+        ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
+        if ended.get("exitCode"):
+            found.append(_trouble(ended))
+    return tuple(found)

@@ -1,0 +1,108 @@
+"""The Store: Sidestep's picture of the cluster, for the operator and the reports alike."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache
+
+from sidestep.model.claim import Claim
+from sidestep.model.detour import Detour
+from sidestep.model.device_slice import DeviceSlice
+from sidestep.model.event import PodEvent
+from sidestep.model.modes import Mode
+from sidestep.model.names import HOSTNAME_LABEL
+from sidestep.model.namespace import Namespace
+from sidestep.model.node import Node
+from sidestep.model.pod import Pod
+from sidestep.model.policy import DEFAULT, DEFAULTS, Policy, Settings
+from sidestep.model.quantity import ONE
+from sidestep.model.record import Record
+from sidestep.model.requests import Resources, total
+from sidestep.model.table import R, Table
+from sidestep.model.volumes import StorageClass, Volume, VolumeClaim
+
+
+class Store:
+    def __init__(self, *, mode: Mode = Mode.ENFORCE) -> None:
+        self._tables: dict[type[Record], Table[Any]] = {}
+        self.namespaces = self.table(Namespace)
+        self.nodes = self.table(Node)
+        self.pods = self.table(Pod)
+        self.events = self.table(PodEvent)
+        self.policies = self.table(Policy)
+        self.detours = self.table(Detour)
+        self.volume_claims = self.table(VolumeClaim)
+        self.volumes = self.table(Volume)
+        self.storage_classes = self.table(StorageClass)
+        self.claims = self.table(Claim)
+        self.slices = self.table(DeviceSlice)
+
+        # The operator's `--mode`, and the end of a pause (0 for none, infinity for an open-ended one).
+        self.mode = mode
+        self.paused_until = 0.0
+
+        # Finished pods hold nothing, so the indexes by node and by claim leave them out.
+        self.pods_on_node = self.pods.index(lambda p: (p.node,) if p.node and not p.finished else ())
+        self.pods_by_controller = self.pods.index(lambda p: (p.controller.uid,) if p.controller else ())
+        self.pods_by_volume_claim = self.pods.index(
+            lambda p: () if p.finished else [(p.namespace, name) for name in p.volume_claims]
+        )
+        self.pods_by_claim = self.pods.index(
+            lambda p: () if p.finished else [(p.namespace, claim.name) for claim in p.claims if claim.name]
+        )
+        # Keyed by the event's own namespace, since anyone may write an event that names a stranger's pod.
+        self.events_by_pod = self.events.index(lambda e: ((e.namespace, e.pod_uid),))
+        self.nodes_by_hostname = self.nodes.index(lambda n: (n.labels.get(HOSTNAME_LABEL),))
+        self.slices_by_node = self.slices.index(lambda s: (s.node,))
+        self.detours_by_node = self.detours.index(lambda d: [r.name for r in (*d.nodes, *d.ended)])
+
+        # For answers that depend on every node and device; emptied when one of them changes.
+        self.node_queries: LRUCache[Hashable, frozenset[str]] = LRUCache(maxsize=64)
+        self._held: dict[str, Resources] = {}
+        self._priorities: dict[int, int] = {}
+        self.pods.listen(self._pod_changed)
+        self.nodes.listen(self._supply_changed)
+        self.slices.listen(self._supply_changed)
+
+    def table(self, kind: type[R]) -> Table[R]:
+        """The table of any record type, a feature's own too."""
+        if kind not in self._tables:
+            self._tables[kind] = Table()
+        return self._tables[kind]
+
+    @property
+    def defaults(self) -> Settings:
+        policy = self.policies.named("", DEFAULT)
+        return policy.settings if policy else DEFAULTS
+
+    def ceiling(self, now: float) -> tuple[Mode, str]:
+        """The strongest mode allowed anywhere, and what sets it."""
+        paused = Mode.OBSERVE if self.paused_until > now else Mode.ENFORCE
+        limits = [(paused, "a pause"), (self.mode, "--mode"), (self.defaults.mode, "the policy default")]
+        return min(limits, key=lambda limit: limit[0])
+
+    def held_on(self, node: str) -> Resources:
+        """What the node's unfinished pods request, with their number as `pods`."""
+        if node not in self._held:
+            pods = self.pods_on_node[node]
+            if not pods:
+                return {}
+            self._held[node] = {**total(pod.requests for pod in pods), "pods": len(pods) * ONE}
+        return self._held[node]
+
+    @property
+    def lowest_priority(self) -> int:
+        """Of the pods that hold room on a node."""
+        return min(self._priorities, default=0)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        for pod, step in ((old, -1), (new, 1)):
+            if pod and pod.node and not pod.finished:
+                self._held.pop(pod.node, None)
+                if count := self._priorities.pop(pod.priority, 0) + step:
+                    self._priorities[pod.priority] = count
+
+    def _supply_changed(self, old: Record | None, new: Record | None) -> None:
+        if not (old and new and msgspec.structs.replace(old, version=new.version) == new):
+            self.node_queries.clear()

@@ -1,0 +1,97 @@
+"""The records of one kind, by UID, by name and by any index."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+from cachetools import FIFOCache
+
+from sidestep.model.record import Record
+
+R = TypeVar("R", bound=Record)
+
+
+class Index(Generic[R]):
+    """`index[key]` is a live view: copy it before awaiting or changing the table."""
+
+    def __init__(self, keys_of: Callable[[R], Iterable[Hashable]]) -> None:
+        self._keys_of = keys_of
+        self._groups: dict[Hashable, dict[str, R]] = {}
+
+    def __getitem__(self, key: Hashable) -> Collection[R]:
+        group = self._groups.get(key)
+        return group.values() if group else ()
+
+    def keys(self) -> Collection[Hashable]:
+        return self._groups.keys()
+
+    def update(self, old: R | None, new: R | None) -> None:
+        if old:
+            for key in self._keys_of(old):
+                if (group := self._groups.get(key)) and group.pop(old.uid, None) and not group:
+                    del self._groups[key]
+        if new:
+            for key in self._keys_of(new):
+                self._groups.setdefault(key, {})[new.uid] = new
+
+
+class Table(Generic[R]):
+    """News can come late and out of order, from watches, lists and our own writes; the newest wins."""
+
+    def __init__(self) -> None:
+        self._by_uid: dict[str, R] = {}
+        self._by_name: dict[str, dict[str, R]] = {}
+        self._listeners: list[Callable[[R | None, R | None], None]] = []
+        self._deleted: FIFOCache[str, bool] = FIFOCache(maxsize=1024)
+
+    def __len__(self) -> int:
+        return len(self._by_uid)
+
+    def __iter__(self) -> Iterator[R]:
+        return iter(self._by_uid.values())
+
+    def get(self, uid: str) -> R | None:
+        return self._by_uid.get(uid)
+
+    def named(self, namespace: str, name: str) -> R | None:
+        """The namespace of a cluster-scoped object is the empty string."""
+        records = self._by_name.get(namespace)
+        return records.get(name) if records else None
+
+    def within(self, namespace: str) -> Collection[R]:
+        records = self._by_name.get(namespace)
+        return records.values() if records else ()
+
+    def listen(self, listener: Callable[[R | None, R | None], None]) -> None:
+        """Calls `listener(old, new)` after each change; `old` is None when added, `new` when removed."""
+        self._listeners.append(listener)
+
+    def index(self, keys_of: Callable[[R], Iterable[Hashable]]) -> Index[R]:
+        index = Index(keys_of)
+        for record in self:
+            index.update(None, record)
+        self._listeners.insert(0, index.update)
+        return index
+
+    def put(self, record: R) -> None:
+        old = self.named(record.namespace, record.name)
+        if record.uid in self._deleted or (old and record.version and old.version >= record.version):
+            return
+        if old and old.uid != record.uid:
+            self.remove(old.uid)
+            old = None
+        self._by_uid[record.uid] = record
+        self._by_name.setdefault(record.namespace, {})[record.name] = record
+        for listener in self._listeners:
+            listener(old, record)
+
+    def remove(self, uid: str) -> None:
+        self._deleted[uid] = True
+        old = self._by_uid.pop(uid, None)
+        if old is None:
+            return
+        records = self._by_name[old.namespace]
+        del records[old.name]
+        if not records:
+            del self._by_name[old.namespace]
+        for listener in self._listeners:
+            listener(old, None)

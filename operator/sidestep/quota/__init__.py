@@ -1,0 +1,1 @@
+"""Whether a whole workload fits its namespace's ResourceQuotas."""
