@@ -1,0 +1,71 @@
+"""`sidestep run`"""
+
+import asyncio
+import sys
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from sidestep.cli import options
+from sidestep.cli.logs import configure_logging
+from sidestep.handlers.options import Options
+from sidestep.model.modes import Mode
+
+_PORT = click.IntRange(1, 65535)
+
+
+def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value is None:
+        return None
+    try:
+        url = urlsplit(value)
+        valid = (
+            url.scheme == "https"
+            and url.hostname
+            and url.port != 0
+            and value.rstrip("/").endswith(url.netloc)
+        )
+    except ValueError:
+        valid = False
+    if not valid:
+        raise click.BadParameter(f"{value!r} is not of the form https://HOST:PORT")
+    return value.rstrip("/")
+
+
+@click.command("run", context_settings={"auto_envvar_prefix": "SIDESTEP"})
+@options.kubeconfig
+@options.context
+@options.own_namespace()
+@click.option(
+    "--mode", type=click.Choice(Mode, case_sensitive=False), default="enforce", help="The strongest mode."
+)
+@click.option("--status-port", type=_PORT, default=8081, help="Serves /healthz, /readyz and /metrics.")
+@click.option(
+    "--webhook-url",
+    callback=_https_url,
+    metavar="https://HOST:PORT",
+    help="Outside a cluster: listen there, and register the webhooks at that URL.",
+)
+@click.option("--webhook-port", type=_PORT, help="Listen on this port instead, as behind a proxy.")
+@click.option(
+    "--lease-duration", type=options.Duration(2), default="15s", help="The longest wait for a new leader."
+)
+@click.option(
+    "--watch-timeout",
+    type=options.Duration(),
+    default="60s",
+    help="Watches are reopened this often; /healthz fails after three times as long without one.",
+)
+@click.option("-v", "--verbose", is_flag=True, help="Log debugging detail.")
+def command(*, verbose: bool, **settings: Any) -> None:
+    """Run the operator. Each flag is also a variable: --status-port is SIDESTEP_STATUS_PORT."""
+    from sidestep.handlers.app import run_operator  # kopf is slow to import, and `--help` has no need of it.
+
+    configure_logging(verbose=verbose)
+    if sys.platform == "win32":
+        asyncio.run(run_operator(Options(**settings)))
+    else:
+        import uvloop
+
+        uvloop.run(run_operator(Options(**settings)))

@@ -1,0 +1,72 @@
+"""Flags that commands share, spelled as kubectl spells them."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import click
+
+from sidestep.cluster.client import Client, connect
+from sidestep.model.errors import SidestepError
+from sidestep.model.names import DEFAULT_NAMESPACE
+from sidestep.model.times import parse_duration
+
+T = TypeVar("T")
+
+kubeconfig = click.option(
+    "--kubeconfig", envvar="SIDESTEP_KUBECONFIG", metavar="FILE", help="Instead of KUBECONFIG."
+)
+context = click.option("--context", envvar="SIDESTEP_CONTEXT", metavar="NAME", help="The kubeconfig context.")
+namespace = click.option("-n", "--namespace", metavar="NAME", help="Instead of the context's namespace.")
+all_namespaces = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+
+
+def own_namespace(*flags: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    return click.option(
+        *(flags or ("-n", "--namespace")),
+        envvar="SIDESTEP_NAMESPACE",
+        default=DEFAULT_NAMESPACE,
+        metavar="NAME",
+        help="The namespace in which Sidestep is installed.",
+    )
+
+
+def output(*extra: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    formats = click.Choice(["table", "wide", "json", "yaml", *extra])
+    return click.option("-o", "--output", type=formats, default="table", help="The output format.")
+
+
+def with_client(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
+    """Adds --kubeconfig and --context, and runs the coroutine with a Client as its first argument."""
+
+    @functools.wraps(function)
+    def run(*, kubeconfig: str | None, context: str | None, **arguments: Any) -> T:
+        async def connected() -> T:
+            async with connect(kubeconfig, context) as client:
+                return await function(client, **arguments)
+
+        return asyncio.run(connected())
+
+    return kubeconfig(context(run))
+
+
+def scope(client: Client, namespace: str | None, all_namespaces: bool = False) -> str:
+    """The namespace to look in; empty for all."""
+    return "" if all_namespaces else namespace or client.credentials.namespace
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def __init__(self, minimum: float = 1) -> None:
+        self._minimum = minimum
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            seconds = value if isinstance(value, float) else parse_duration(value)
+        except SidestepError as error:
+            self.fail(str(error), param, ctx)
+        if seconds < self._minimum:
+            self.fail(f"must be at least {self._minimum:g}s", param, ctx)
+        return seconds

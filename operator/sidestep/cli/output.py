@@ -1,0 +1,51 @@
+"""Tables, JSON and YAML. Whatever came from the cluster is printed as text and nothing more."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+import yaml
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sidestep.model.record import printable
+
+_UNLIMITED = 100_000
+
+
+def console() -> Console:
+    """In a pipe there is no colour, and no line is wrapped."""
+    plain = Console(markup=False, highlight=False, emoji=False)
+    return (
+        plain if plain.is_terminal else Console(markup=False, highlight=False, emoji=False, width=_UNLIMITED)
+    )
+
+
+def make_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    return table
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    out = console()
+    with out.capture() as captured:
+        out.print(make_table(headers, rows))
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=out.is_terminal)
+
+
+def print_data(data: object, output: str) -> bool:
+    """Prints `data` if `output` is json or yaml, and says whether it did."""
+    if output == "json":
+        click.echo(json.dumps(data, indent=2))
+    elif output == "yaml":
+        click.echo(yaml.safe_dump(json.loads(json.dumps(data)), sort_keys=False), nl=False)
+    return output in ("json", "yaml")
+
+
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)

@@ -1,0 +1,103 @@
+"""Leader election by compare-and-swap on a Lease."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import secrets
+import socket
+import time
+
+from sidestep.cluster.client import ApiError, Client
+from sidestep.cluster.resources import LEASES
+from sidestep.model.record import Json
+from sidestep.model.times import format_time, parse_time
+
+log = logging.getLogger(__name__)
+
+NAME = "sidestep"
+# Fractions of the lease time. A leader stops writing well before another may start, and a
+# follower that notices a renewal one poll late still takes over within the lease time.
+_POLL, _TRUSTED, _ABANDONED = 0.1, 0.6, 0.8
+
+
+class Lease:
+    """Judges age by this process's monotonic clock alone, so replicas' clocks need not agree."""
+
+    def __init__(self, client: Client, namespace: str, duration: float) -> None:
+        self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        self.poll = duration * _POLL
+        # When the previous holder last renewed, by its own clock; 0 if there was none.
+        self.previous_renewal = 0.0
+        self._client = client
+        self._namespace = namespace
+        self._duration = duration
+        self._renewed_at = -math.inf
+        self._seen: tuple[str, float] = ("", 0.0)
+        self._acquired = asyncio.Event()
+
+    @property
+    def held(self) -> bool:
+        return time.monotonic() - self._renewed_at < self._duration * _TRUSTED
+
+    async def acquired(self) -> None:
+        while not self.held:
+            self._acquired.clear()
+            await self._acquired.wait()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(self._duration * _TRUSTED):
+                    await self._step()
+            except (ApiError, TimeoutError) as error:
+                if getattr(error, "status", 0) != 409:
+                    log.warning("Cannot renew or read the Lease: %s", str(error) or "no answer in time")
+            await asyncio.sleep(self.poll)
+
+    async def release(self) -> None:
+        """Lets another replica take over at once."""
+        self._renewed_at = -math.inf
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(2):
+                lease = await self._client.get(LEASES, self._namespace, NAME)
+                if lease and lease["spec"].get("holderIdentity") == self.identity:
+                    lease["spec"].update(
+                        holderIdentity="", renewTime=format_time(time.time(), "microseconds")
+                    )
+                    await self._client.replace(LEASES, lease)
+
+    async def _step(self) -> None:
+        lease = await self._client.get(LEASES, self._namespace, NAME)
+        spec: Json = (lease or {}).get("spec") or {}
+        holder = spec.get("holderIdentity")
+        if holder != self.identity:
+            self._renewed_at = -math.inf
+            if not self._vacant(lease, spec):
+                return
+        started, now = time.monotonic(), format_time(time.time(), "microseconds")
+        claim = {**spec, "holderIdentity": self.identity, "renewTime": now}
+        claim["leaseDurationSeconds"] = math.ceil(self._duration)
+        if holder != self.identity:
+            claim.update(acquireTime=now, leaseTransitions=spec.get("leaseTransitions", -1) + 1)
+            self.previous_renewal = parse_time(spec.get("renewTime"))
+        if lease:
+            await self._client.replace(LEASES, {**lease, "spec": claim})
+        else:
+            await self._client.create(
+                LEASES, {"metadata": {"name": NAME, "namespace": self._namespace}, "spec": claim}
+            )
+        self._renewed_at = started
+        self._acquired.set()
+
+    def _vacant(self, lease: Json | None, spec: Json) -> bool:
+        if lease is None and not self._seen[0]:
+            return True
+        if lease is not None:
+            if not spec.get("holderIdentity"):
+                return True
+            if (version := lease["metadata"]["resourceVersion"]) != self._seen[0]:
+                self._seen = (version, time.monotonic())
+        # The holder of a Lease that was deleted may not know yet, so that one is waited out too.
+        duration: float = spec.get("leaseDurationSeconds", self._duration)
+        return time.monotonic() - self._seen[1] > duration * _ABANDONED

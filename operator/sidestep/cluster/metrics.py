@@ -1,0 +1,26 @@
+"""Metrics of the operator as a whole. Each feature declares its own beside its handlers."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+LEADER = Gauge("sidestep_leader", "1 on the replica that holds the Lease.")
+PAUSED = Gauge("sidestep_paused", "1 while `sidestep pause` is in force.")
+WRITES = Counter(
+    "sidestep_writes_total",
+    "Writes to the API, by resource, verb and result.",
+    ["resource", "verb", "result"],
+)
+ERRORS = Counter(
+    "sidestep_errors_total", "Failures that were logged and survived, by the loop that had them.", ["loop"]
+)
+WEBHOOK_REQUESTS = Counter("sidestep_webhook_requests_total", "Admission reviews received.", ["webhook"])
+WEBHOOK_SECONDS = Histogram(
+    "sidestep_webhook_duration_seconds",
+    "Time to answer an admission review.",
+    ["webhook"],
+    buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2),
+)
+WEBHOOK_FAILURES = Counter(
+    "sidestep_webhook_failures_total",
+    "Reviews admitted unchanged because Sidestep failed on them.",
+    ["webhook"],
+)

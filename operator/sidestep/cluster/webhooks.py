@@ -1,0 +1,73 @@
+"""Our webhook configurations: what they match, and keeping their CA bundle right."""
+
+import base64
+
+from sidestep.cluster.client import Client
+from sidestep.cluster.resources import MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, Resource
+from sidestep.model.record import Json
+
+NAME = "sidestep"
+STEER_PATH = "/steer"
+QUOTA_PATH = "/quota"
+TIMEOUT_SECONDS = 2
+
+
+def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
+    """Each configuration's path and its one webhook, less `clientConfig`."""
+    excluded = {
+        "key": "kubernetes.io/metadata.name",
+        "operator": "NotIn",
+        "values": ["kube-system", own_namespace],
+    }
+    common = {
+        "admissionReviewVersions": ["v1"],
+        "failurePolicy": "Ignore",
+        "timeoutSeconds": TIMEOUT_SECONDS,
+        "namespaceSelector": {"matchExpressions": [excluded]},
+    }
+    scalable = ["deployments", "statefulsets", "replicasets"]
+    steer = {
+        "name": "steer.sidestep.dev",
+        "sideEffects": "None",
+        # Later webhooks may add selectors or containers, which change the nodes that are eligible.
+        "reinvocationPolicy": "IfNeeded",
+        "rules": [_rule("", "v1", ["pods"], ["CREATE"])],
+    }
+    writes = ["CREATE", "UPDATE"]
+    quota = {
+        "name": "quota.sidestep.dev",
+        "sideEffects": "NoneOnDryRun",
+        "rules": [
+            _rule("apps", "v1", [*scalable, *(f"{plural}/scale" for plural in scalable)], writes),
+            _rule("batch", "v1", ["jobs", "cronjobs"], writes),
+            _rule(
+                "sparkoperator.k8s.io", "v1beta2", ["sparkapplications", "scheduledsparkapplications"], writes
+            ),
+        ],
+    }
+    return {
+        MUTATING_WEBHOOKS: (STEER_PATH, common | steer),
+        VALIDATING_WEBHOOKS: (QUOTA_PATH, common | quota),
+    }
+
+
+def _rule(group: str, version: str, plurals: list[str], operations: list[str]) -> Json:
+    return {"apiGroups": [group], "apiVersions": [version], "resources": plurals, "operations": operations}
+
+
+async def register(client: Client, own_namespace: str, url: str, bundle: bytes) -> None:
+    """Points the webhooks at an operator that runs outside the cluster."""
+    for resource, (path, webhook) in definitions(own_namespace).items():
+        target = {"url": url + path, "caBundle": base64.b64encode(bundle).decode()}
+        webhooks = [{**webhook, "clientConfig": target}]
+        current = await client.get(resource, "", NAME)
+        if current is None:
+            await client.create(resource, {"metadata": {"name": NAME}, "webhooks": webhooks})
+        elif [hook["clientConfig"] for hook in current.get("webhooks") or ()] != [target]:
+            version = {"resourceVersion": current["metadata"]["resourceVersion"]}
+            await client.patch(resource, "", NAME, {"metadata": version, "webhooks": webhooks})
+
+
+async def steering_registered(client: Client) -> bool:
+    configuration = await client.get(MUTATING_WEBHOOKS, "", NAME)
+    return bool(configuration and configuration.get("webhooks"))

@@ -1,0 +1,1 @@
+"""The running operator: event -> Store -> feature -> writer."""

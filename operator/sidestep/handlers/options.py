@@ -1,0 +1,19 @@
+"""The settings of `sidestep run`."""
+
+from dataclasses import dataclass
+
+from sidestep.model.modes import Mode
+from sidestep.model.names import DEFAULT_NAMESPACE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str = DEFAULT_NAMESPACE
+    mode: Mode = Mode.ENFORCE
+    status_port: int = 8081
+    webhook_url: str | None = None
+    webhook_port: int | None = None
+    lease_duration: float = 15.0
+    watch_timeout: float = 60.0

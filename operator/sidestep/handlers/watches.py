@@ -1,0 +1,141 @@
+"""Runs kopf's watches, and feeds the Store from them.
+
+Watch events arrive through `kopf.on.event`. Listings are taken from the HTTP session that kopf is given,
+and kopf sees them empty. That spares it a task and a memo per object, and it is the only place that
+shows when a listing is complete, what a watch gap has deleted, and whether a watch is alive.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import aiohttp
+import kopf
+import msgspec
+
+from sidestep.cluster.client import PAGE_SIZE
+from sidestep.cluster.mirror import Mirror
+from sidestep.handlers.runtime import Runtime
+from sidestep.model.record import Json
+
+
+class Watches:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._mirrors = {source.resource.path(): Mirror(source, runtime.store) for source in runtime.sources}
+
+    def stalled(self) -> list[str]:
+        """The server ends each watch after the timeout, so a live one has been reopened since."""
+        oldest = time.monotonic() - 3 * self._runtime.options.watch_timeout
+        return [str(mirror.source.resource) for mirror in self._mirrors.values() if mirror.heard_at < oldest]
+
+    async def run(self) -> None:
+        """Returns on SIGTERM or SIGINT."""
+        registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=registry)(self._login)
+        for mirror in self._mirrors.values():
+            _subscribe(registry, mirror)
+        await kopf.operator(registry=registry, settings=self._settings(), standalone=True, clusterwide=True)
+
+    def _settings(self) -> kopf.OperatorSettings:
+        settings = kopf.OperatorSettings()
+        settings.posting.enabled = False
+        settings.scanning.disabled = True
+        # kopf strips its own finalizer from what it watches, and other kopf operators use the default name.
+        settings.persistence.finalizer = "sidestep.dev/unused"
+        settings.persistence.diffbase_storage = _NoDiffBase()
+        settings.persistence.progress_storage = _NoProgress([])
+        settings.queueing.idle_timeout = 0.05
+        settings.networking.error_backoffs = _KeepTrying()
+        settings.networking.connect_timeout = 5
+        settings.networking.request_timeout = 60
+        settings.watching.chunk_size = PAGE_SIZE
+        settings.watching.server_timeout = round(self._runtime.options.watch_timeout)
+        settings.watching.inactivity_timeout = self._runtime.options.watch_timeout + 5
+        for source in self._runtime.sources:
+            if source.fields:
+                settings.watching.field_selectors[source.resource[:3]] = source.fields
+        return settings
+
+    async def _login(self, **_: Any) -> kopf.AiohttpSession:
+        watches = self
+
+        class Response(aiohttp.ClientResponse):
+            async def start(self, connection: Any) -> aiohttp.ClientResponse:
+                await super().start(connection)
+                watches._on_headers(self)
+                return self
+
+            async def json(self, **_: Any) -> Any:
+                return await watches._on_body(self)
+
+        credentials = self._runtime.client.credentials
+        # kopf closes the session after a 401, so each login makes a new one.
+        return kopf.AiohttpSession(server=credentials.server, aiohttp_session=credentials.session(Response))
+
+    def _mirror(self, response: aiohttp.ClientResponse) -> Mirror | None:
+        path = response.url.path
+        return self._mirrors.get(path[max(path.rfind("/api/"), path.rfind("/apis/")) :])
+
+    def _on_headers(self, response: aiohttp.ClientResponse) -> None:
+        mirror = self._mirror(response)
+        if mirror and response.status == 200:
+            mirror.heard_at = time.monotonic()
+        elif mirror and response.status == 410 and "continue" in response.url.query:
+            # kopf would stop on the 410; on this error it lists again.
+            raise aiohttp.ClientPayloadError("the listing expired")
+
+    async def _on_body(self, response: aiohttp.ClientResponse) -> Any:
+        try:
+            body: Json = msgspec.json.decode(await response.read())
+        except msgspec.DecodeError:
+            raise aiohttp.ContentTypeError(response.request_info, ()) from None
+        mirror = self._mirror(response)
+        if not mirror or response.status != 200:
+            return body
+        await asyncio.sleep(0)
+        mirror.on_page(body, first="continue" not in response.url.query)
+        if all(mirror.complete for mirror in self._mirrors.values()):
+            self._runtime.synced.set()
+        return {"metadata": body["metadata"], "items": []}
+
+
+def _subscribe(registry: kopf.OperatorRegistry, mirror: Mirror) -> None:
+    resource = mirror.source.resource
+
+    @kopf.on.event(
+        group=resource.group,
+        version=resource.version,
+        plural=resource.plural,
+        id=str(resource),
+        registry=registry,
+    )
+    async def on_event(event: Any, **_: Any) -> None:
+        mirror.on_event(event["type"], event["object"])
+
+
+class _KeepTrying(Iterable[float]):
+    """kopf stops once its back-offs run out, but an API server that is away will come back."""
+
+    def __iter__(self) -> Iterator[float]:
+        return itertools.chain((0.2, 0.5, 1, 1, 1, 2, 2), itertools.repeat(3))
+
+
+class _NoDiffBase(kopf.DiffBaseStorage):
+    """The stock storages deep-copy every body, for handlers that Sidestep does not have."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
+class _NoProgress(kopf.MultiProgressStorage):
+    def clear(self, *, essence: kopf.BodyEssence) -> kopf.BodyEssence:
+        return essence
