@@ -1,0 +1,163 @@
+"""What a simulated kubelet reports, healthy and broken, modelled on recordings of kubelet 1.34."""
+
+import time
+from dataclasses import dataclass
+
+from sidestep.model.record import Json
+from sidestep.model.times import format_time
+
+# On a node, the fault that it has; on a pod, a fault that follows it to every node.
+FAULT = "lab.sidestep.dev/fault"
+# The fault that a node's kubelet has taken up. Nodes without this are not simulated.
+APPLIED = "lab.sidestep.dev/applied"
+# On a pod: its containers exit with this code as soon as they have started.
+EXIT_CODE = "lab.sidestep.dev/exit-code"
+HEALTHY = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """`shape` is rejected, stuck, provider, exits or silent."""
+
+    summary: str
+    shape: str
+    reason: str = ""
+    message: str = ""
+    waiting: str = "ContainerCreating"
+
+
+FAULTS = {
+    "reject": Fault(
+        summary="has lost a GPU and rejects pods",
+        shape="rejected",
+        reason="UnexpectedAdmissionError",
+        message="Allocate failed due to no healthy devices present; cannot allocate unhealthy devices "
+        "nvidia.com/gpu, which is unexpected",
+    ),
+    "sysctl": Fault(
+        summary="forbids a sysctl",
+        shape="rejected",
+        reason="SysctlForbidden",
+        message='forbidden sysctl: "net.core.somaxconn" not allowlisted',
+    ),
+    "no-ip": Fault(
+        summary="is out of pod IPs",
+        shape="stuck",
+        reason="FailedCreatePodSandBox",
+        message="Failed to create pod sandbox: rpc error: code = Unknown desc = failed to setup network for "
+        'sandbox "806a1b7f": plugin type="ptp" failed (add): failed to allocate for range 0: no IP addresses '
+        "available in range set",
+    ),
+    "attach": Fault(
+        summary="has reached its disk limit",
+        shape="stuck",
+        reason="FailedAttachVolume",
+        message='AttachVolume.Attach failed for volume "data" : too many disks are attached to the node',
+    ),
+    "dra": Fault(
+        summary="has a dead DRA driver",
+        shape="stuck",
+        reason="FailedPrepareDynamicResources",
+        message="Failed to prepare dynamic resources: prepare dynamic resources: DRA driver gpu.example.com "
+        "is not registered",
+    ),
+    "missing-secret": Fault(
+        summary="waits for a Secret, which is not the node's fault",
+        shape="stuck",
+        reason="FailedMount",
+        message='MountVolume.SetUp failed for volume "v" : secret "nope" not found',
+    ),
+    "image": Fault(
+        summary="lacks the image",
+        shape="stuck",
+        reason="ErrImageNeverPull",
+        message='Container image "app:1" is not present with pull policy of Never',
+        waiting="ErrImageNeverPull",
+    ),
+    "provider": Fault(
+        summary="is a virtual node with nothing behind it",
+        shape="provider",
+        reason="ProviderFailed",
+        message="the provider has no capacity for this pod",
+    ),
+    "exit-42": Fault(summary="starts containers that exit with code 42", shape="exits"),
+    "silent": Fault(summary="never reports on its pods", shape="silent"),
+}
+
+
+def faulty_status(pod: Json, fault: Fault) -> Json:
+    if fault.shape == "rejected":
+        message = f"Pod was rejected: {fault.message}"
+        return {"phase": "Failed", "reason": fault.reason, "message": message, "startTime": _now()}
+    if fault.shape == "provider":
+        phase = "Failed" if pod["spec"].get("restartPolicy") == "Never" else "Pending"
+        return {**pod["status"], "phase": phase, "reason": fault.reason, "message": fault.message}
+    waiting = {"reason": fault.waiting}
+    if fault.waiting != "ContainerCreating":
+        waiting["message"] = fault.message
+    elif pod["spec"].get("initContainers"):
+        waiting["reason"] = "PodInitializing"
+    return _status(pod, "Pending", {"waiting": waiting}, sandbox="message" in waiting)
+
+
+def running_status(pod: Json) -> Json:
+    return _status(pod, "Running", {"running": {"startedAt": _now()}}, sandbox=True)
+
+
+def exited_status(pod: Json, code: int) -> Json:
+    ended = {
+        "exitCode": code,
+        "reason": "Error" if code else "Completed",
+        "startedAt": _now(),
+        "finishedAt": _now(),
+    }
+    policy = pod["spec"].get("restartPolicy")
+    if pod["metadata"].get("deletionTimestamp") or policy == "Never" or (policy == "OnFailure" and not code):
+        return _status(pod, "Failed" if code else "Succeeded", {"terminated": ended}, sandbox=False)
+    status = _status(pod, "Running", {"waiting": {"reason": "CrashLoopBackOff"}}, sandbox=True)
+    for container in status["containerStatuses"]:
+        container["lastState"] = {"terminated": ended}
+    return status
+
+
+def killed_status(pod: Json) -> Json:
+    if pod["status"].get("phase") == "Running":
+        return exited_status(pod, 137)
+    return _status(
+        pod, "Failed", {"terminated": {"exitCode": 137, "reason": "ContainerStatusUnknown"}}, sandbox=False
+    )
+
+
+def _status(pod: Json, phase: str, state: Json, *, sandbox: bool) -> Json:
+    ready = "running" in state
+    ours = {
+        "PodReadyToStartContainers": sandbox,
+        "Initialized": True,
+        "Ready": ready,
+        "ContainersReady": ready,
+    }
+    conditions = [c for c in pod["status"].get("conditions") or () if c["type"] not in ours]
+    conditions += [
+        {"type": kind, "status": str(holds), "lastTransitionTime": _now()} for kind, holds in ours.items()
+    ]
+    # No pod IP, so that nothing in the lab has an address to send packets to.
+    return {
+        "phase": phase,
+        "startTime": pod["status"].get("startTime") or _now(),
+        "conditions": conditions,
+        "containerStatuses": [
+            {
+                "name": c["name"],
+                "image": c["image"],
+                "imageID": "",
+                "ready": ready,
+                "restartCount": 0,
+                "state": state,
+            }
+            for c in pod["spec"]["containers"]
+        ],
+    }
+
+
+def _now() -> str:
+    return format_time(time.time())

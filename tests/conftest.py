@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.world import installed_lab, world_in
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with installed_lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def world(lab):
+    with world_in(lab) as world:
+        yield world
+
+
+@pytest.fixture
+def kube(world):
+    return world.kube
