@@ -1,41 +1,71 @@
 """Kubernetes quantities, held exactly as whole numbers of nano-units."""
 
-import math
 import re
-from fractions import Fraction
 from functools import lru_cache
 
 from sidestep.model.errors import SidestepError
 
 ONE = 10**9
+# Kubernetes has no such limits, and will spend minutes on 1e-999999999.
+MAX_EXPONENT = 100
+MAX_LENGTH = 128
 
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
-_QUANTITY = re.compile(
-    r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[eE]([+-]?[0-9]{1,2})|([KMGTPE]i|[numkMGTPE]?))"
-)
+_LARGEST_BINARY = (2**63 - 1) * ONE
+_QUANTITY = re.compile(r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:[eE]([+-]?[0-9]+)|([KMGTPE]i|[numkMGTPE]?))")
 
 
 class QuantityError(SidestepError):
     pass
 
 
-@lru_cache(maxsize=4096)
 def parse_quantity(value: str | float) -> int:
-    match = _QUANTITY.fullmatch(str(value))
+    """Accepts what the API server accepts, and rounds away from zero as it does."""
+    text = str(value)
+    if len(text) > MAX_LENGTH:
+        raise QuantityError(f"the quantity {text[:20]!r}... is longer than {MAX_LENGTH} characters")
+    return _parse(text)
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> int:
+    # The API server trims the JSON text, in which a tab or a newline is an escape and so stays.
+    match = _QUANTITY.fullmatch(text.strip(" ")) if text.strip(" ") else None
     if not match:
-        raise QuantityError(f"{str(value)[:40]!r} is not a quantity such as 500m, 2 or 1.5Gi")
-    number, exponent, suffix = match.groups()
+        raise _malformed(text)
+    sign, whole, fraction, exponent, suffix = match.groups("")
+    power = int(exponent) if exponent else _DECIMAL.get(suffix, 0)
+    if abs(power) > MAX_EXPONENT:
+        raise QuantityError(f"the exponent of {text[:40]!r} is outside -{MAX_EXPONENT} to {MAX_EXPONENT}")
+    # Kubernetes reads "Gi", "+" and "." as zero, except where it needs its slower parser.
+    if not (whole or fraction) and (suffix in ("Pi", "Ei") or power < -9):
+        raise _malformed(text)
+    digits = int(whole + fraction or "0") << _BINARY.get(suffix, 0)
+    shift = power + 9 - len(fraction)
+    amount: int = digits * 10**shift if shift >= 0 else -(-digits // 10**-shift)
     if suffix in _BINARY:
-        return math.ceil(Fraction(number) * (ONE << _BINARY[suffix]))
-    return math.ceil(
-        Fraction(number) * Fraction(10) ** (int(exponent) if exponent else _DECIMAL[suffix]) * ONE
+        amount = min(amount, _LARGEST_BINARY)
+    return -amount if sign == "-" else amount
+
+
+def _malformed(text: str) -> QuantityError:
+    return QuantityError(f"{text[:40]!r} is not a quantity such as 500m, 2 or 1.5Gi")
+
+
+def in_bytes(resource: str) -> bool:
+    """A vendor's `example.com/gpu-memory` is a count in units of its own, so it is not."""
+    name = resource.removeprefix("requests.").removeprefix("limits.")
+    return (
+        name in ("memory", "storage", "ephemeral-storage")
+        or (name.startswith("hugepages-") and "/" not in name)
+        or name.endswith("/requests.storage")
     )
 
 
 def format_quantity(amount: int, resource: str = "") -> str:
     """An exact quantity; sizes in bytes get a binary suffix where one divides them."""
-    if amount and any(word in resource for word in ("memory", "storage", "hugepages")):
+    if 0 < abs(amount) <= _LARGEST_BINARY and in_bytes(resource):
         for suffix, bits in reversed(_BINARY.items()):
             if amount % (ONE << bits) == 0:
                 return f"{amount // (ONE << bits)}{suffix}"

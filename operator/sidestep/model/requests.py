@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 
-from sidestep.model.quantity import parse_quantity
+from sidestep.model.quantity import ONE, parse_quantity
 from sidestep.model.record import Json
 
 # Resource name -> nano-units.
 Resources = Mapping[str, int]
 
+_MILLI = ONE // 1000
+
 
 def parse_resources(raw: Json | None) -> dict[str, int]:
-    return {name: parse_quantity(value) for name, value in (raw or {}).items()}
+    """Rounds up to thousandths, as the API server does to every resource list that it is given."""
+    if not raw:
+        return {}
+    return {name: -(-parse_quantity(value) // _MILLI) * _MILLI for name, value in raw.items()}
 
 
 def total(parts: Iterable[Resources]) -> dict[str, int]:
@@ -39,28 +44,50 @@ def pod_limits(spec: Json, status: Json | None = None) -> dict[str, int]:
 
 
 def _effective(spec: Json, status: Json, side: str) -> dict[str, int]:
-    statuses = [*(status.get("containerStatuses") or ()), *(status.get("initContainerStatuses") or ())]
-    actual = {entry["name"]: entry["resources"] for entry in statuses if entry.get("resources")}
-    infeasible = any(
-        c["type"] == "PodResizePending" and c.get("reason") == "Infeasible"
-        for c in status.get("conditions") or ()
-    )
+    reported = {
+        entry["name"]: entry
+        for key in ("containerStatuses", "initContainerStatuses")
+        for entry in status.get(key) or ()
+    }
 
-    def size(container: Json) -> Resources:
-        wanted = parse_resources((container.get("resources") or {}).get(side))
-        if container.get("name") not in actual:
-            return wanted
-        held = parse_resources(actual[container["name"]].get(side))
-        return held if infeasible else largest([wanted, held])
+    def size(part: Json, report: Json | None) -> dict[str, int]:
+        """Of a container or of the pod as a whole, given what the kubelet reports of it."""
+        wanted = (part.get("resources") or {}).get(side)
+        if not report or report.get("resources") is None:
+            return parse_resources(wanted)
+        actual = report["resources"].get(side)
+        allocated = report.get("allocatedResources") if side == "requests" else None
+        if actual == wanted and allocated in (None, wanted):
+            return parse_resources(wanted)
+        return largest(map(parse_resources, (None if _infeasible(status) else wanted, actual, allocated)))
 
-    sidecars: list[Resources] = []
+    running = [size(c, reported.get(c.get("name"))) for c in spec.get("containers") or ()]
+    sidecars: Resources = {}
     peaks: list[Resources] = []
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            sidecars.append(size(container))
+            running.append(size(container, reported.get(container.get("name"))))
+            sidecars = total([sidecars, running[-1]])
         else:
-            peaks.append(total([size(container), *sidecars]))
-    result = largest([total([*map(size, spec.get("containers") or ()), *sidecars]), *peaks])
-    result.update(parse_resources((spec.get("resources") or {}).get(side)))
-    overhead = parse_resources(spec.get("overhead"))
-    return total([result, {n: a for n, a in overhead.items() if side == "requests" or result.get(n)}])
+            # It cannot be resized, so its status has no say.
+            peaks.append(total([size(container, None), sidecars]))
+    result = running[0] if len(running) == 1 else total(running)
+    if peaks:
+        result = largest([result, *peaks])
+    if pod_level := (spec.get("resources") or {}).get(side):
+        for name, amount in size(spec, status).items():
+            if name in pod_level and (name in ("cpu", "memory") or name.startswith("hugepages-")):
+                result[name] = amount
+    for name, amount in parse_resources(spec.get("overhead")).items():
+        # No limit means unlimited, and overhead does not make it one.
+        if side == "requests" or result.get(name):
+            result[name] = result.get(name, 0) + amount
+    return result
+
+
+def _infeasible(status: Json) -> bool:
+    """Before 1.33 this was a field, not a condition."""
+    return status.get("resize") == "Infeasible" or any(
+        c["type"] == "PodResizePending" and c.get("reason") == "Infeasible"
+        for c in status.get("conditions") or ()
+    )
