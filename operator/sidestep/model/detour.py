@@ -112,8 +112,8 @@ def detour_status(detour: Detour) -> Json:
         # Status is no subresource, so that one write stores a first record; each write is a generation.
         "conditions": dump_conditions(detour.conditions, detour.generation + 1),
     }
-    if detour.nodes:
-        status["until"] = format_time(max(record.expires_at for record in detour.nodes))
+    # In a merge patch, null removes it.
+    status["until"] = format_time(max(record.expires_at for record in detour.nodes)) if detour.nodes else None
     if detour.last_eviction_at:
         status["lastEvictionAt"] = format_time(detour.last_eviction_at, "milliseconds")
     return status

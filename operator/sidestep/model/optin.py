@@ -34,6 +34,10 @@ class OptIn(msgspec.Struct, frozen=True, kw_only=True):
     # (event reason, message) for each annotation that could not be followed.
     warnings: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def decided_by(self) -> str:
+        return self.limited_by or self.source or "default"
+
 
 def sources_of(own: Sequence[Source], chain: Chain, namespace: str, store: Store) -> list[Source]:
     """Where annotations are read, in order: the object itself, its owners going up, its namespace."""

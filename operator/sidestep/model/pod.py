@@ -27,8 +27,9 @@ _KUEUE_TOPOLOGY_MARKS = frozenset(
     f"kueue.x-k8s.io/podset-{kind}-topology"
     for kind in ("required", "preferred", "unconstrained", "slice-required")
 )
+_LOST = "ContainerStatusUnknown"
 # Exits that the kubelet reports for a container whose process never existed.
-_NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", "ContainerStatusUnknown"})
+_NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", _LOST})
 
 
 class Trouble(msgspec.Struct, frozen=True, gc=False):
@@ -38,6 +39,8 @@ class Trouble(msgspec.Struct, frozen=True, gc=False):
     message: str = ""
     exit_code: int | None = None
     at: float = 0.0
+    # The container is running again.
+    recovered: bool = False
 
 
 class PodClaim(msgspec.Struct, frozen=True, gc=False):
@@ -95,7 +98,7 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     @property
     def waiting(self) -> bool:
         """Bound to a node, where nothing in it has run."""
-        return bool(self.node) and self.phase == "Pending" and not self.started_at and not self.deleted_at
+        return bool(self.node) and self.live and not self.started_at
 
     @property
     def exclusions(self) -> Exclusions:
@@ -152,7 +155,7 @@ def parse_pod(body: Json) -> Pod:
         bound_at=bound_at,
         taken_up=bool(containers or status.get("startTime")),
         has_sandbox=conditions.get("PodReadyToStartContainers", {}).get("status") == "True",
-        started_at=_started_at(status, containers, bound_at),
+        started_at=_started_at(status, containers, conditions.get("ContainersReady", {}), bound_at),
         troubles=_troubles(containers),
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
@@ -197,26 +200,35 @@ def _claims(spec: Json, status: Json) -> tuple[PodClaim, ...]:
     )
 
 
-def _started_at(status: Json, containers: list[Json], bound_at: float) -> float:
+def _started_at(status: Json, containers: list[Json], ready: Json, bound_at: float) -> float:
     starts = []
     for container in containers:
+        restarted = container.get("restartCount")
         for state in (container.get("state") or {}, container.get("lastState") or {}):
             run = state.get("running", state.get("terminated"))
             if run is not None and run.get("reason") not in _NEVER_RAN:
                 # After a restart the first start is no longer on record.
-                first = 0.0 if container.get("restartCount") else parse_time(run.get("startedAt"))
+                first = 0.0 if restarted else parse_time(run.get("startedAt"))
                 starts.append(first if first > 0 else bound_at)
+        # Only the last attempt is shown, so earlier runs are told by a lost container or a lost readiness.
+        lost = ((container.get("lastState") or {}).get("terminated") or {}).get("reason") == _LOST
+        if lost or (
+            restarted
+            and parse_time(ready.get("lastTransitionTime")) > parse_time(status.get("startTime")) + 1
+        ):
+            starts.append(bound_at)
     if starts:
         return min(starts)
     return bound_at if status.get("phase") in ("Running", "Succeeded") and not containers else 0.0
 
 
-def _trouble(state: Json) -> Trouble:
+def _trouble(state: Json, *, recovered: bool = False) -> Trouble:
     return Trouble(
         sys.intern(clip(state.get("reason") or "", 128)),
         clip(state.get("message") or ""),
         state.get("exitCode"),
         parse_time(state.get("finishedAt")),
+        recovered,
     )
 
 
@@ -224,10 +236,10 @@ def _troubles(containers: list[Json]) -> tuple[Trouble, ...]:
     found = []
     for container in containers:
         state = container.get("state") or {}
+        ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
+        if ended.get("exitCode"):
+            found.append(_trouble(ended, recovered="running" in state))
         waiting = state.get("waiting") or {}
         if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
             found.append(_trouble(waiting))
-        ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
-        if ended.get("exitCode"):
-            found.append(_trouble(ended))
     return tuple(found)

@@ -11,7 +11,7 @@ from sidestep.model.detour import Detour
 from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
-from sidestep.model.names import HOSTNAME_LABEL
+from sidestep.model.names import HOSTNAME_LABEL, WORKLOAD_GROUP
 from sidestep.model.namespace import Namespace
 from sidestep.model.node import Node
 from sidestep.model.pod import Pod
@@ -45,6 +45,9 @@ class Store:
         # Finished pods hold nothing, so the indexes by node and by claim leave them out.
         self.pods_on_node = self.pods.index(lambda p: (p.node,) if p.node and not p.finished else ())
         self.pods_by_controller = self.pods.index(lambda p: (p.controller.uid,) if p.controller else ())
+        self.pods_by_group = self.pods.index(
+            lambda p: ((p.namespace, group.strip()),) if (group := p.annotations.get(WORKLOAD_GROUP)) else ()
+        )
         self.pods_by_volume_claim = self.pods.index(
             lambda p: () if p.finished else [(p.namespace, name) for name in p.volume_claims]
         )

@@ -1,0 +1,96 @@
+"""Paths 2 and 3: patching a gated pod, and evicting a stuck one."""
+
+import time
+
+from cachetools import TLRUCache, TTLCache
+
+from sidestep.cluster.client import ApiError
+from sidestep.cluster.resources import PODS
+from sidestep.cluster.writer import Withheld
+from sidestep.handlers.runtime import Runtime, report
+from sidestep.handlers.steering import metrics
+from sidestep.model.detour import Detour
+from sidestep.model.pod import parse_pod
+from sidestep.model.record import Json
+from sidestep.steering import jobs
+from sidestep.steering.block import Block
+from sidestep.steering.evictions import Eviction
+from sidestep.steering.gates import Adjustment
+from sidestep.steering.patches import gated_patch, label_rule
+
+RATE_LIMITED = Block("RateLimited", "eviction.maxPerMinute is used up, and it waits for its namespace's turn")
+_RETRY_AFTER = {RATE_LIMITED.reason: 1.5, "EvictionRefused": 30.0}
+
+
+class Actions:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.evicted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
+        self.refused: TLRUCache[str, Block] = TLRUCache(
+            10_000, lambda uid, block, now: now + _RETRY_AFTER[block.reason]
+        )
+
+    async def adjust(self, adjustment: Adjustment, detour: Detour | None) -> None:
+        pod = adjustment.pod
+        body = await self._runtime.client.get(PODS, pod.namespace, pod.name)
+        if body is None:
+            return
+        if (current := parse_pod(body)).version != pod.version:
+            self._runtime.store.pods.put(current)  # That brings a new decision.
+            return
+        if adjustment.avoidance is not None:
+            try:
+                await self._patch(body, adjustment, detour)
+                metrics.STEERED.labels("gate").inc()
+                return
+            except (ApiError, Withheld) as error:
+                # Whoever forbids the affinity, the gate must still go.
+                if not adjustment.lift or (
+                    isinstance(error, ApiError) and error.status not in (400, 403, 422)
+                ):
+                    raise
+                report("steering", error)
+        await self._patch(body, adjustment._replace(avoidance=None), detour)
+
+    async def _patch(self, body: Json, adjustment: Adjustment, detour: Detour | None) -> None:
+        store, (pod, avoidance, lift) = self._runtime.store, adjustment
+        operations = gated_patch(body, pod, avoidance, lift, label_rule(detour, store, time.time()), store)
+        operations.append({"op": "replace", "path": "/metadata/resourceVersion", "value": str(pod.version)})
+        patched = await self._runtime.writer.patch(
+            PODS, pod.namespace, pod.name, operations, enforcing=avoidance is not None
+        )
+        store.pods.put(parse_pod(patched))
+        for gate in lift:
+            metrics.GATES_LIFTED.labels(gate).inc()
+
+    async def evict(self, eviction: Eviction) -> bool:
+        """False if the pod is still there; `refused` then says why, if that will last."""
+        pod = eviction.member.pod
+        if eviction.costly and not await self._job_can_pay(eviction):
+            return False
+        # Marked first: a request that times out may still have gone through.
+        self.evicted[pod.uid] = True
+        try:
+            if not (done := await self._runtime.writer.evict(pod)):
+                self.refused[pod.uid] = RATE_LIMITED
+        except ApiError as error:
+            if not 400 <= error.status < 500:
+                raise
+            if error.status not in (404, 409):
+                self.refused[pod.uid] = Block("EvictionRefused", f"the API server refused: {error}")
+            done = False
+        except Withheld:
+            done = False
+        if done:
+            metrics.EVICTIONS.labels(eviction.cause).inc()
+        else:
+            self.evicted.pop(pod.uid, None)
+        return done
+
+    async def _job_can_pay(self, eviction: Eviction) -> bool:
+        """Pods first and the Job after, so that no failure can slip between the two."""
+        pod, ref = eviction.member.pod, eviction.member.subject.chain[0].ref
+        if jobs.failures_in_flight(self._runtime.store.pods_by_controller[ref.uid], self.evicted):
+            return False
+        job = (await self._runtime.owners.owner(pod.namespace, ref, max_age=0)).job
+        return job is not None and not job.uncounted and jobs.job_block(job, pod) is None

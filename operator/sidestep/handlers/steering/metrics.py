@@ -1,0 +1,16 @@
+"""Steering's metrics."""
+
+from prometheus_client import Counter, Gauge
+
+FAILURES = Counter("sidestep_pod_failures_total", "Pods counted against their node, by mode.", ["mode"])
+STEERED = Counter("sidestep_pods_steered_total", "Pods given exclusions, by path: webhook or gate.", ["path"])
+BACKED_OFF = Counter("sidestep_pods_backed_off_total", "New pods given the back-off gate.")
+GATES_LIFTED = Counter("sidestep_gates_lifted_total", "Our scheduling gates removed, by gate.", ["gate"])
+EVICTIONS = Counter("sidestep_evictions_total", "Pods evicted, by cause: stuck or stranded.", ["cause"])
+BLOCKED = Gauge(
+    "sidestep_workloads_blocked", "Workloads with a pod that is not evicted, by reason.", ["reason"]
+)
+DETOURS = Gauge("sidestep_workloads_steered", "Workloads with a record in force.")
+AVOIDED = Gauge("sidestep_nodes_avoided", "Nodes that at least one workload avoids.")
+SUSPECT = Gauge("sidestep_nodes_suspect", "Nodes that several workloads avoid while they run elsewhere.")
+INVALID_POLICIES = Gauge("sidestep_policies_invalid", "Policies whose spec has a mistake.")

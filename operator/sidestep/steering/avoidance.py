@@ -1,0 +1,83 @@
+"""Which avoided nodes a pod is required to stay off, and which it only prefers to."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sidestep.model.detour import Detour, NodeRecord
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.steering.eligibility import eligible_nodes, has_room
+from sidestep.steering.reach import reach_of
+from sidestep.steering.replacement import irreplaceable
+from sidestep.steering.subject import Subject
+
+_KUEUE_GATE = "kueue.x-k8s.io/admission"
+
+
+class Avoidance(NamedTuple):
+    required: tuple[str, ...] = ()
+    preferred: tuple[str, ...] = ()
+    # Why the preferred ones are not required.
+    why: str = ""
+
+    def __str__(self) -> str:
+        parts = [f"required to avoid {name_list(self.required)}"] if self.required else []
+        if self.preferred:
+            parts.append(f"only asked to avoid {name_list(self.preferred)}, because {self.why}")
+        return "; ".join(parts) or "free to go anywhere"
+
+
+def name_list(names: Collection[str], most: int = 5) -> str:
+    shown = sorted(names)[:most]
+    return ", ".join(shown) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def is_current(record: NodeRecord, store: Store) -> bool:
+    """A node that was deleted or re-created has lost its record."""
+    node = store.nodes.named("", record.name)
+    return node is not None and record.node_uid in (node.uid, "")
+
+
+def choose(
+    pod: Pod,
+    subject: Subject,
+    detour: Detour | None,
+    store: Store,
+    now: float,
+    *,
+    keeping: tuple[str, ...] = (),
+    need_room: str = "",
+) -> Avoidance:
+    """`keeping` are required already and cannot be taken back. `need_room` is a reason to insist on room."""
+    avoided = [record.name for record in detour.avoided(now) if is_current(record, store)] if detour else []
+    fresh = [name for name in avoided if name not in keeping]
+    if not (detour and fresh) or pod.exempt:
+        return Avoidance(keeping)
+
+    reach = reach_of(pod, avoided, store)
+    doubt = pod.placement.opaque or reach.doubt
+    if _KUEUE_GATE in pod.gates:
+        doubt = "Kueue may yet narrow its nodes"
+    if doubt:
+        return Avoidance(keeping, tuple(fresh), f"its eligible nodes cannot be known: {doubt}")
+
+    eligible = eligible_nodes(pod, reach, store)
+    percent = subject.settings.max_avoided_percent
+    cap = len(eligible) - 1
+    if pod.revision not in detour.proven:
+        cap = min(cap, max(1, len(eligible) * percent // 100))
+    candidates = [name for name in fresh if name in eligible]
+    added = candidates[: max(0, cap - len(eligible.intersection(keeping)))]
+
+    if len(added) == len(candidates):
+        why = "it could not run there just now anyway"
+    elif cap >= len(eligible) - 1:
+        why = "it must keep one eligible node"
+    else:
+        why = f"at most {percent}% of its eligible nodes are excluded until a pod of its revision has started"
+    if not need_room and (block := irreplaceable(pod, subject, store)):
+        need_room = f"it could not be replaced later ({block.message})"
+    if added and need_room and not has_room(pod, eligible, {*keeping, *added}, store):
+        added, why = [], f"no other eligible node has room now, and {need_room}"
+    required = set(added)
+    return Avoidance((*keeping, *added), tuple(name for name in fresh if name not in required), why)

@@ -1,0 +1,140 @@
+"""Which pods to replace, and why not the others."""
+
+import math
+from typing import NamedTuple
+
+from sidestep.model.detour import Detour
+from sidestep.model.modes import Mode
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.steering import jobs
+from sidestep.steering.avoidance import choose, is_current, name_list
+from sidestep.steering.block import Block
+from sidestep.steering.brakes import revision_brake
+from sidestep.steering.eligibility import eligible_nodes
+from sidestep.steering.learning import SETTLE
+from sidestep.steering.reach import reach_of
+from sidestep.steering.replacement import irreplaceable
+from sidestep.steering.snapshot import Member, Snapshot
+from sidestep.steering.subject import came_gated
+
+STUCK, STRANDED = "stuck", "stranded"
+# After a replacement has come unsteered, how long until another eviction is tried.
+_UNSTEERED_PAUSE = 300.0
+
+
+class Eviction(NamedTuple):
+    member: Member
+    cause: str
+    why: str
+    # None if it may go ahead, at `not_before`.
+    block: Block | None
+    not_before: float = 0.0
+
+    @property
+    def costly(self) -> bool:
+        job = self.member.subject.chain[0].job if self.member.subject.chain else None
+        return job is not None and jobs.costs_a_retry(job, self.member.pod)
+
+
+def for_stuck(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Eviction:
+    pod, subject, evidence = found
+    block = (
+        (Block("PodHasRun", "something in it has run") if pod.started_at else None)
+        or irreplaceable(pod, subject, snapshot.store)
+        or _would_hang(found, snapshot.store)
+        or revision_brake(pod, detour, snapshot)
+        or snapshot.brake
+        or _would_return(found, detour, snapshot, now)
+        or _mode(found)
+    )
+    why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
+    return Eviction(found, STUCK, why, block, snapshot.stored_at.get(pod.node, math.inf) + SETTLE)
+
+
+def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Eviction | None:
+    """A pod that our own exclusion keeps unschedulable. The brakes do not apply to undoing our own work."""
+    pod, subject, _ = found
+    store, required = snapshot.store, pod.exclusions.required
+    if not (required and pod.live and pod.unscheduled) or pod.node or pod.gates:
+        return None
+    active = {record.name for record in detour.avoided(now) if is_current(record, store)}
+    eligible = eligible_nodes(pod, reach_of(pod, list(required), store), store)
+    if freed := [name for name in required if name not in active and name in eligible]:
+        why = f"unschedulable, and still kept off {name_list(freed)}, which is no longer avoided"
+    elif eligible and eligible.issubset(required):
+        why = "unschedulable, since every node that is still eligible is one that it must avoid"
+    else:
+        return None
+    ends = [record.expires_at for record in detour.ended if record.name in freed]
+    block = irreplaceable(pod, subject, store) or _mode(found)
+    return Eviction(found, STRANDED, why, block, max([pod.created_at + 1, *ends]) + SETTLE)
+
+
+def one_costly_at_a_time(evictions: list[Eviction], snapshot: Snapshot) -> list[Eviction]:
+    busy: dict[str, bool] = {}
+    result = []
+    for eviction in evictions:
+        if not eviction.block and eviction.costly:
+            job = eviction.member.subject.chain[0].ref.uid
+            if job not in busy:
+                busy[job] = jobs.failures_in_flight(snapshot.store.pods_by_controller[job], snapshot.evicted)
+            eviction = eviction._replace(block=jobs.UNCOUNTED if busy[job] else None)
+            busy[job] = True
+        result.append(eviction)
+    return result
+
+
+def _mode(found: Member) -> Block | None:
+    opt_in = found.subject.opt_in
+    if opt_in.mode == Mode.ENFORCE:
+        return None
+    return Block(
+        str(opt_in.mode), f"the mode is {opt_in.mode}, set by {opt_in.decided_by}; Enforce would evict it"
+    )
+
+
+def _would_hang(found: Member, store: Store) -> Block | None:
+    """Only its kubelet can finish a pod's deletion, and some replacements wait for that."""
+    pod, owner = found.pod, found.subject.chain[0]
+    node = store.nodes.named("", pod.node)
+    if pod.taken_up and node and node.ready:
+        return None
+    if owner.ref.is_a("apps", "StatefulSet") or (owner.job and owner.job.waits_for_failed):
+        return Block("KubeletSilent", f"its kubelet is silent, and {owner.ref} would wait for it to end")
+    if any(not claim.template for claim in pod.claims):
+        return Block(
+            "KubeletSilent", "its kubelet is silent, so it would keep the claim that its replacement needs"
+        )
+    return None
+
+
+def _would_return(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Block | None:
+    pod, subject, _ = found
+    if not came_gated(pod):
+        if not snapshot.webhook:
+            return Block("NoSteeringPath", "neither our webhook nor our gate would steer its replacement")
+        if _missed_webhook(pod, detour, now):
+            return Block(
+                "ReplacementNotSteered", "it replaced an evicted pod, yet the webhook did not steer it"
+            )
+    need_room = ""
+    if pod.preempts and pod.priority > snapshot.store.lowest_priority:
+        need_room = "it could preempt other pods"
+    elif irreplaceable(pod, subject, snapshot.store, already_spent=1):
+        need_room = "it could not be replaced again"
+    avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room)
+    if pod.node in avoidance.required:
+        return None
+    return Block("WouldNotMove", f"its replacement could not be kept off {pod.node}, because {avoidance.why}")
+
+
+def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:
+    last = detour.last_eviction_at
+    known = any(r.name == pod.node and r.since + 1 <= pod.created_at for r in detour.nodes)
+    return (
+        known
+        and not pod.exclusions.nodes
+        and last - SETTLE <= pod.created_at
+        and now < last + _UNSTEERED_PAUSE
+    )

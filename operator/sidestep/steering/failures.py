@@ -1,0 +1,60 @@
+"""Pods that have just failed and are not yet counted.
+
+A Failed pod is evidence once, when it fails. That is what keeps the thousands that may lie around
+from bringing back a record that was cleared or has expired.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+
+KEEP_FOR = 120.0
+_MAX_PENDING = 10_000
+# A leader may have gone on counting for this long after it last renewed its Lease.
+_AFTER_RENEWAL = 3.0
+
+
+class Failure(NamedTuple):
+    pod: Pod
+    at: float
+
+
+def failed_at(pod: Pod) -> float:
+    return max([pod.bound_at, *(trouble.at for trouble in pod.troubles)])
+
+
+class Failures:
+    """Followers collect them too, so that none is lost when the leader dies."""
+
+    def __init__(self) -> None:
+        self._pending: dict[str, Failure] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._pending))
+
+    def get(self, uid: str) -> Failure | None:
+        return self._pending.get(uid)
+
+    def add(self, pod: Pod, now: float) -> None:
+        self._pending[pod.uid] = Failure(pod, now)
+        self.expire(now)
+
+    def settle(self, uid: str) -> None:
+        self._pending.pop(uid, None)
+
+    def expire(self, now: float) -> None:
+        while self._pending:
+            oldest = next(iter(self._pending.values()))
+            if oldest.at > now - KEEP_FOR and len(self._pending) <= _MAX_PENDING:
+                break
+            del self._pending[oldest.pod.uid]
+
+    def take_over(self, store: Store, *, last_renewal: float, now: float) -> None:
+        """Keeps what the previous leader cannot have counted, and adds what failed while nobody watched."""
+        self._pending = {uid: f for uid, f in self._pending.items() if f.at > last_renewal - 1}
+        earliest = max(last_renewal + _AFTER_RENEWAL, now - store.defaults.avoid_for)
+        missed = [pod for pod in store.pods if pod.phase == "Failed" and earliest < failed_at(pod)]
+        for pod in missed[-_MAX_PENDING:]:
+            self._pending.setdefault(pod.uid, Failure(pod, now))

@@ -1,0 +1,88 @@
+"""The JSON patches for a new pod and for a gated one."""
+
+from collections.abc import Collection
+
+import msgspec
+
+from sidestep.model import names
+from sidestep.model.detour import Detour
+from sidestep.model.exclusions import NO_EXCLUSIONS, Exclusions, without
+from sidestep.model.modes import Mode
+from sidestep.model.pod import Pod
+from sidestep.model.record import Json
+from sidestep.model.store import Store
+from sidestep.steering.affinity import ByLabel, steer
+from sidestep.steering.avoidance import Avoidance, choose
+from sidestep.steering.backoff import holds_back
+from sidestep.steering.subject import Subject
+
+_MAX_ANNOTATION_BYTES = 256 * 1024
+_LABEL_ARRIVES_WITHIN = 2.0
+
+
+def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
+    """With `nodeMatch: Label`, a node whose label has not come in time is named by its hostname after all."""
+    if not (detour and store.defaults.match_by_label):
+        return lambda name: False
+    new = {record.name for record in detour.nodes if now - record.since < _LABEL_ARRIVES_WITHIN}
+
+    def by_label(name: str) -> bool:
+        node = store.nodes.named("", name)
+        return name in new or bool(node and node.labels.get(names.NODE_LABEL) == node.uid)
+
+    return by_label
+
+
+def creation_patch(
+    body: Json, pod: Pod, subject: Subject | None, detour: Detour | None, store: Store, now: float
+) -> list[Json]:
+    """Also strips the exclusions that a pod cloned from a steered one has brought along."""
+    gates = list(pod.gates)
+    avoidance = Avoidance()
+    if subject and detour and subject.mode == Mode.ENFORCE and not (pod.node or pod.exempt):
+        if holds_back(detour, pod, subject) and names.BACKOFF_GATE not in gates:
+            gates.append(names.BACKOFF_GATE)
+        # A required exclusion cannot be taken back, so behind our own gate it waits until that lifts.
+        if names.OUR_GATES.isdisjoint(gates):
+            avoidance = choose(pod, subject, detour, store, now)
+    own = without(body["spec"].get("affinity"), pod.exclusions)
+    affinity, exclusions = steer(own, NO_EXCLUSIONS, avoidance, store, label_rule(detour, store, now))
+    return _patch(body, affinity, _annotations(exclusions), gates)
+
+
+def gated_patch(
+    body: Json, pod: Pod, avoidance: Avoidance | None, lift: Collection[str], by_label: ByLabel, store: Store
+) -> list[Json]:
+    """Steers in place, if given an `avoidance`, and lifts gates in the same patch."""
+    affinity, notes = body["spec"].get("affinity") or {}, {}
+    if avoidance is not None:
+        affinity, exclusions = steer(affinity, pod.exclusions, avoidance, store, by_label)
+        notes = _annotations(exclusions)
+    if names.STEER_GATE in lift:
+        notes[names.GATED] = "true"
+    return _patch(body, affinity, notes, [gate for gate in pod.gates if gate not in lift])
+
+
+def _annotations(exclusions: Exclusions) -> dict[str, str | None]:
+    if not exclusions.nodes:
+        return {names.AVOIDED_NODES: None, names.EXCLUSIONS: None}
+    encoded = msgspec.json.encode(exclusions).decode()
+    return {names.AVOIDED_NODES: ",".join(sorted(exclusions.nodes)), names.EXCLUSIONS: encoded}
+
+
+def _patch(body: Json, affinity: Json, notes: dict[str, str | None], gates: list[str]) -> list[Json]:
+    annotations = {
+        k: v for k, v in {**(body["metadata"].get("annotations") or {}), **notes}.items() if v is not None
+    }
+    wanted: dict[tuple[str, str], object] = {("spec", "schedulingGates"): [{"name": gate} for gate in gates]}
+    # An invalid patch would fail the user's request, whatever the failure policy.
+    if sum(len(key) + len(value.encode()) for key, value in annotations.items()) <= _MAX_ANNOTATION_BYTES:
+        wanted |= {("spec", "affinity"): affinity, ("metadata", "annotations"): annotations}
+    operations: list[Json] = []
+    for (section, field), value in wanted.items():
+        if (value or None) != (body[section].get(field) or None):
+            path = f"/{section}/{field}"
+            operations.append(
+                {"op": "add", "path": path, "value": value} if value else {"op": "remove", "path": path}
+            )
+    return operations

@@ -1,0 +1,74 @@
+"""Where a pod's volumes and DRA claims let it go."""
+
+from typing import NamedTuple
+
+from sidestep.model.claim import Claim
+from sidestep.model.pod import Pod
+from sidestep.model.selectors import NodeSelector, only_node
+from sidestep.model.store import Store
+from sidestep.model.volumes import StorageClass
+
+
+class Reach(NamedTuple):
+    # All must match.
+    selectors: tuple[NodeSelector, ...] = ()
+    # The node must offer devices of one of these drivers, if there are any.
+    drivers: frozenset[str] = frozenset()
+    # Why the reach cannot be known, if so.
+    doubt: str = ""
+
+
+def reach_of(pod: Pod, failed_on: list[str], store: Store) -> Reach:
+    """For the pod, or for a replacement of it. `failed_on` shows which drivers' devices it asks for."""
+    selectors: list[NodeSelector] = []
+    for name in pod.volume_claims:
+        if (found := _volume_reach(pod, name, store)) is None:
+            return Reach(doubt=f"its volume claim {name} is not bound, and its volume may be on any one node")
+        selectors += found
+    for class_name in pod.ephemeral_classes:
+        storage = _storage_class(class_name, store)
+        if not (storage and storage.follows_pod):
+            return Reach(doubt="its ephemeral volume may be on any one node")
+        selectors.append(storage.reach)
+
+    needs_device = False
+    for wanted in pod.claims:
+        claim = None if wanted.template else store.claims.named(pod.namespace, wanted.name)
+        if claim and claim.allocated and _held_by_others(claim, pod, store):
+            selectors.append(claim.reach)
+        else:
+            needs_device = True
+    # A DeviceClass selects by CEL, which only the scheduler evaluates; the driver is the nearest guide.
+    drivers = {s.driver for node in failed_on for s in store.slices_by_node[node]} if needs_device else set()
+    return Reach(tuple(selector for selector in selectors if selector is not None), frozenset(drivers))
+
+
+def _volume_reach(pod: Pod, name: str, store: Store) -> list[NodeSelector] | None:
+    claim = store.volume_claims.named(pod.namespace, name)
+    if claim is None:
+        return None
+    if claim.volume:
+        volume = store.volumes.named("", claim.volume)
+        users = store.pods_by_volume_claim[pod.namespace, name] if claim.exclusive else ()
+        # A volume that one node at a time can mount stays where another pod has it.
+        nodes = {p.node for p in users if p.uid != pod.uid and p.live and p.started_at}
+        return [volume.reach, *map(only_node, sorted(nodes))] if volume else None
+    if claim.selected_node:
+        return [only_node(claim.selected_node)]
+    storage = store.storage_classes.named("", claim.storage_class)
+    return [storage.reach] if storage and storage.follows_pod else None
+
+
+def _storage_class(name: str | None, store: Store) -> StorageClass | None:
+    if name is None:
+        return next((storage for storage in store.storage_classes if storage.default), None)
+    return store.storage_classes.named("", name)
+
+
+def _held_by_others(claim: Claim, pod: Pod, store: Store) -> bool:
+    """A pod on its way out gives its reservation up, and the claim can then be allocated anew."""
+    return any(
+        not consumer.is_pod
+        or (consumer.uid != pod.uid and (holder := store.pods.get(consumer.uid)) and holder.live)
+        for consumer in claim.consumers
+    )

@@ -1,0 +1,50 @@
+"""All that is known about one workload at the moment of a decision."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from sidestep.model.detour import Detour
+from sidestep.model.modes import Mode
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.steering.block import Block
+from sidestep.steering.evidence import Evidence, judge
+from sidestep.steering.subject import Subject
+
+
+class Member(NamedTuple):
+    pod: Pod
+    subject: Subject
+    evidence: Evidence | None
+
+    @property
+    def steerable(self) -> bool:
+        return self.subject.mode > Mode.DISABLED and not self.pod.exempt
+
+
+def member(pod: Pod, subject: Subject, store: Store) -> Member:
+    return Member(pod, subject, judge(pod, store.events_by_pod[pod.namespace, pod.uid], subject.settings))
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+    store: Store
+    # Empty, and without a UID, if the workload has none yet.
+    detour: Detour
+    # Its pods in the Store, less those that failed without ever starting.
+    members: list[Member]
+    # Pods that have just failed. Failed pods that merely lie around are no evidence.
+    failures: list[Member] = []
+    # What happened in a live pod before this time has been dealt with.
+    horizon: float = 0.0
+    # When each avoided node's record was first seen stored.
+    stored_at: Mapping[str, float] = {}
+    # Whether new pods in this namespace pass our webhook.
+    webhook: bool = True
+    # What holds back every eviction of a stuck pod just now.
+    brake: Block | None = None
+    # Pods that we have evicted, which the Store may not show yet.
+    evicted: Collection[str] = ()
+    # Pods whose eviction has just been refused, by the API server or the rate limit.
+    refused: Mapping[str, Block] = {}
