@@ -4,7 +4,7 @@ from collections import deque
 
 WINDOW = 60.0
 # A namespace that has not asked again for this long has given up its place.
-PATIENCE = 3.0
+PATIENCE = 5.0
 
 
 class Turns:

@@ -47,7 +47,7 @@ class Lab:
         self.api = plane.api
         self.processes = plane.processes
         self.kubeconfig = plane.kubeconfig
-        self._operators = 0
+        self.operators: list[OperatorProcess] = []
 
     def install_crds(self) -> None:
         package = Path(__file__).parents[1]
@@ -103,12 +103,12 @@ class Lab:
         entry: Sequence[str] = ("-m", "sidestep"),
     ) -> OperatorProcess:
         """`entry` is what Python runs."""
-        self._operators += 1
-        name, port = f"operator-{self._operators}", free_port()
+        name, port = f"operator-{len(self.operators)}", free_port()
         command = [sys.executable, *entry, "run", f"--kubeconfig={kubeconfig or self.kubeconfig}"]
         environment = {key: value for key, value in os.environ.items() if not key.startswith("SIDESTEP_")}
         process = self.processes.start(name, [*command, f"--status-port={port}", *flags], environment)
         operator = OperatorProcess(process, port, self.processes.log(name))
+        self.operators.append(operator)
         if wait:
             self.processes.wait_for(lambda: operator.fetch("/readyz")[0] == 200, "the operator", name)
         return operator

@@ -1,0 +1,88 @@
+"""`sidestep status`"""
+
+import math
+import time
+
+import click
+
+from sidestep.cli import options
+from sidestep.cli.output import print_data, print_table, say
+from sidestep.cluster import resources, sources
+from sidestep.cluster.client import Client
+from sidestep.cluster.inquiry import Inquiry, operator_notes
+from sidestep.model.detour import Detour
+from sidestep.model.store import Store
+from sidestep.model.times import format_duration
+from sidestep.steering.suspects import suspect_nodes
+
+
+@click.command("status")
+@options.namespace
+@options.all_namespaces
+@click.option("-l", "--selector", default="", metavar="SELECTOR", help="Only Detours with these labels.")
+@options.output()
+@options.own_namespace("--operator-namespace")
+@options.with_client
+async def command(
+    client: Client,
+    *,
+    namespace: str | None,
+    all_namespaces: bool,
+    selector: str,
+    output: str,
+    operator_namespace: str,
+) -> None:
+    """List the nodes that each workload avoids."""
+    namespace = options.scope(client, namespace, all_namespaces)
+    await client.require(resources.DETOURS)
+    bodies = await client.items(resources.DETOURS, namespace, labels=selector)
+    if print_data({"apiVersion": "v1", "kind": "List", "items": bodies}, output):
+        return
+    inquiry = Inquiry(client, namespace)
+    store, now = inquiry.store, time.time()
+    for body in bodies:
+        sources.DETOURS.put(store, body)
+    detours = [detour for detour in store.detours if detour.avoided(now)]
+    if detours:
+        _print(detours, now, namespaces=not namespace, wide=output == "wide")
+        await inquiry.read(sources.NODES, sources.POLICIES)
+    else:
+        say(
+            f"No node is avoided{f' in the namespace {namespace}; -A looks everywhere' if namespace else ''}."
+        )
+    for note in [*await operator_notes(client, operator_namespace, store), *_notes(store, detours, now)]:
+        say(note, err=True)
+
+
+def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
+    headers = ["NAMESPACE", "WORKLOAD", "MODE", "NODE", "FAILURES", "ENDS IN", "REASON", "REPEATS", "MESSAGE"]
+    rows = [
+        [
+            *(detour.namespace, str(detour.workload), detour.mode, record.name, str(record.failures)),
+            *(format_duration(record.expires_at - now), record.reason, str(record.repeats), record.message),
+        ]
+        for detour in detours
+        for record in detour.avoided(now)
+    ]
+    shown = slice(0 if namespaces else 1, None if wide else -2)
+    print_table(headers[shown], [row[shown] for row in rows])
+
+
+def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
+    notes = [
+        f"Node {name} is suspect: {n} workloads avoid it." for name, n in suspect_nodes(store, now).items()
+    ]
+    notes += [
+        f"{detour.namespace}/{detour.workload}: {condition.message}"
+        for detour in detours
+        for condition in detour.conditions
+        if condition.type != "Steering" and condition.status == "True"
+    ]
+    if store.paused_until > now:
+        left = (
+            ""
+            if math.isinf(store.paused_until)
+            else f" for another {format_duration(store.paused_until - now)}"
+        )
+        notes.append(f"Sidestep is paused{left}, and only observes; `sidestep resume` ends that.")
+    return notes

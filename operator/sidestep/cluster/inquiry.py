@@ -1,0 +1,101 @@
+"""Reads what `explain` and `clear` need, with whatever rights the user has."""
+
+import contextlib
+import time
+
+from sidestep.cluster import lease, sources
+from sidestep.cluster.client import ApiError, Client
+from sidestep.cluster.members import brake_in, members_of
+from sidestep.cluster.owners import Owners
+from sidestep.cluster.pause import paused_until
+from sidestep.cluster.resources import LEASES, NAMESPACES
+from sidestep.cluster.webhooks import steering_registered
+from sidestep.model.detour import GROUP_KIND, Detour, detour_name
+from sidestep.model.modes import Mode
+from sidestep.model.names import WORKLOAD_GROUP
+from sidestep.model.pod import Pod
+from sidestep.model.record import Ref
+from sidestep.model.store import Store
+from sidestep.model.times import parse_time
+from sidestep.steering.snapshot import Member, Snapshot
+
+_LEASE_LOOKS_DEAD = 60
+
+
+async def operator_notes(client: Client, own_namespace: str, store: Store) -> list[str]:
+    """Reads the pause into the Store, and says if no operator is at work. Tenants may not see either."""
+    with contextlib.suppress(ApiError):
+        store.paused_until = await paused_until(client, own_namespace)
+        spec = ((await client.get(LEASES, own_namespace, lease.NAME)) or {}).get("spec") or {}
+        if (
+            not spec.get("holderIdentity")
+            or parse_time(spec.get("renewTime")) < time.time() - _LEASE_LOOKS_DEAD
+        ):
+            return [
+                f"No operator is leading in {own_namespace}, so nothing is being done; try `sidestep doctor`."
+            ]
+    return []
+
+
+class Inquiry:
+    def __init__(self, client: Client, namespace: str) -> None:
+        self.store = Store()
+        # What the user may not read.
+        self.unread: list[str] = []
+        self._client = client
+        self._namespace = namespace
+        self._owners = Owners(client)
+
+    async def read(self, *wanted: sources.Source, namespace: str = "") -> None:
+        for source in wanted:
+            try:
+                await sources.fill(self._client, self.store, [source], namespace)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                self.unread.append(str(source.resource) + ("" if namespace else " of the whole cluster"))
+
+    async def members(self) -> list[Member]:
+        """Every pod of the namespace."""
+        await sources.fill(self._client, self.store, [sources.PODS, sources.DETOURS], self._namespace)
+        await self.read(sources.EVENTS, namespace=self._namespace)
+        await self.read(sources.POLICIES)
+        with contextlib.suppress(ApiError):
+            if body := await self._client.get(NAMESPACES, "", self._namespace):
+                sources.NAMESPACES.put(self.store, body)
+        return await self._members(list(self.store.pods))
+
+    async def stand_in(self, owner: Ref) -> Member:
+        """A pod as `owner` would make it, for a workload that has none just now."""
+        pod = Pod(namespace=self._namespace, controller=owner)
+        if owner.kind == GROUP_KIND:
+            pod = Pod(namespace=self._namespace, annotations={WORKLOAD_GROUP: owner.name})
+        return (await self._members([pod]))[0]
+
+    async def _members(self, pods: list[Pod]) -> list[Member]:
+        return await members_of(pods, self._owners, self.store, time.time())
+
+    def detour(self, workload: Ref) -> Detour:
+        name = detour_name(workload)
+        found = self.store.detours.named(self._namespace, name)
+        return found or Detour(namespace=self._namespace, name=name, workload=workload)
+
+    async def snapshot(self, workload: Ref, pods: list[Pod]) -> Snapshot:
+        detour = self.detour(workload)
+        await self.read(sources.NODES)
+        await self.read(*sources.STORAGE, *await sources.dra_sources(self._client), namespace=self._namespace)
+        if detour.nodes:
+            await self.read(sources.PODS)  # For the room on other nodes.
+        if any("set by --mode" in condition.message for condition in detour.conditions):
+            self.store.mode = Mode[detour.mode.upper()]
+        webhook = True
+        with contextlib.suppress(ApiError):
+            webhook = await steering_registered(self._client)
+        return Snapshot(
+            store=self.store,
+            detour=detour,
+            members=await self._members(pods),
+            stored_at={record.name: record.since for record in detour.nodes},
+            webhook=webhook,
+            brake=await brake_in(self._namespace, self._owners, self.store, time.time()),
+        )

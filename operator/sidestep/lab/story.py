@@ -1,0 +1,116 @@
+"""The demo's story: one Deployment on a cluster with one bad node, counted as it happens."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sidestep.cluster.resources import DEPLOYMENTS, DETOURS, NAMESPACES, PODS
+from sidestep.lab.cluster import Lab
+from sidestep.model import names
+from sidestep.model.detour import parse_detour
+from sidestep.model.record import Json
+from sidestep.model.times import format_duration
+
+NODES = tuple(f"node-{number}" for number in range(10))
+BAD_NODE = "node-3"
+REPLICAS = 30
+_PATIENCE = {False: 12.0, True: 25.0}
+
+
+@dataclass
+class Scene:
+    """Pods by node."""
+
+    seconds: float = 0.0
+    running: Counter[str] = field(default_factory=Counter)
+    failed: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def total_running(self) -> int:
+        return self.running.total()
+
+    @property
+    def total_failed(self) -> int:
+        return self.failed.total()
+
+    @property
+    def recovered(self) -> bool:
+        return self.total_running >= REPLICAS
+
+
+def deployment(
+    namespace: str, annotations: dict[str, str], replicas: int = REPLICAS, name: str = "web"
+) -> Json:
+    labels = {"app": name}
+    container = {"name": "app", "image": "app:1", "resources": {"requests": {"cpu": "2", "memory": "8Gi"}}}
+    template = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
+    return {
+        "metadata": {"name": name, "namespace": namespace, "annotations": annotations},
+        "spec": {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template},
+    }
+
+
+def set_stage(lab: Lab) -> None:
+    for name in NODES:
+        lab.add_node(name)
+    lab.break_node(BAD_NODE)
+
+
+def await_webhook(lab: Lab) -> None:
+    """The API server takes a moment to start calling a webhook that has just been registered."""
+    operator, probe = lab.operators[-1], deployment("default", {})["spec"]["template"]
+    probe["metadata"]["name"] = "probe"
+
+    def called() -> bool:
+        lab.api.request("POST", PODS.path("default") + "?dryRun=All", probe)
+        metrics = operator.fetch("/metrics")[1]
+        return (
+            'sidestep_webhook_requests_total{webhook="steer"}' in metrics and "sidestep_leader 1" in metrics
+        )
+
+    lab.processes.wait_for(called, "the webhook")
+
+
+def remembered(lab: Lab) -> list[str]:
+    detours = map(parse_detour, lab.api.request("GET", DETOURS.path())["items"])
+    return [
+        f"{detour.workload} avoids {r.name} for {format_duration(r.expires_at - r.since)}: {r.reason}"
+        for detour in detours
+        for r in detour.nodes
+    ]
+
+
+class Act:
+    """Each act has a namespace of its own, and one without the annotation leaves the stage empty."""
+
+    def __init__(self, lab: Lab, *, opted_in: bool) -> None:
+        self._lab = lab
+        self._opted_in = opted_in
+        self._namespace = "with" if opted_in else "without"
+        self._pods = PODS.path(self._namespace)
+
+    def play(self) -> Iterator[Scene]:
+        api, wait_for = self._lab.api, self._lab.processes.wait_for
+        api.create(NAMESPACES, {"metadata": {"name": self._namespace}})
+        wait_for(
+            lambda: api.answers(f"/api/v1/namespaces/{self._namespace}/serviceaccounts/default"),
+            "the namespace",
+        )
+        started = time.monotonic()
+        api.create(
+            DEPLOYMENTS, deployment(self._namespace, {names.STEERING: "enforce"} if self._opted_in else {})
+        )
+        scene = Scene()
+        while not scene.recovered and scene.seconds < _PATIENCE[self._opted_in]:
+            time.sleep(0.1 if self._opted_in else 0.4)
+            running = self._by_node("status.phase=Running")
+            scene = Scene(time.monotonic() - started, running, self._by_node("status.phase=Failed"))
+            yield scene
+        if not self._opted_in:
+            api.request("PATCH", DEPLOYMENTS.path(self._namespace, "web"), {"spec": {"replicas": 0}})
+            wait_for(lambda: not self._by_node("status.phase!=Failed"), "the first Deployment to go")
+
+    def _by_node(self, selector: str) -> Counter[str]:
+        pods = self._lab.api.request("GET", f"{self._pods}?fieldSelector={selector}")["items"]
+        return Counter(pod["spec"].get("nodeName", "") for pod in pods)
