@@ -1,5 +1,7 @@
 """The record of a DRA ResourceClaim. The fields read here are the same in v1, v1beta2 and v1beta1."""
 
+import sys
+
 import msgspec
 
 from sidestep.model.record import Json, Labels, Record, Ref, controller_of, identity, our_annotations
@@ -16,6 +18,10 @@ class Consumer(msgspec.Struct, frozen=True, gc=False, rename="camel", omit_defau
     def is_pod(self) -> bool:
         return self.resource == "pods" and not self.api_group
 
+    def __str__(self) -> str:
+        kind = "pod" if self.is_pod else f"{self.resource}.{self.api_group}".rstrip(".")
+        return f"{kind}/{self.name}"
+
 
 class AllocatedDevice(msgspec.Struct, frozen=True, gc=False, rename="camel"):
     driver: str
@@ -23,11 +29,15 @@ class AllocatedDevice(msgspec.Struct, frozen=True, gc=False, rename="camel"):
     device: str
     admin_access: bool | None = None
 
+    def __str__(self) -> str:
+        return f"{self.driver}/{self.pool}/{self.device}"
+
 
 class Claim(Record, frozen=True, kw_only=True, gc=False):
     annotations: Labels = {}
     controller: Ref | None = None
     deleting: bool = False
+    finalizers: tuple[str, ...] = ()
     allocated: bool = False
     devices: tuple[AllocatedDevice, ...] = ()
     reach: NodeSelector = None
@@ -42,6 +52,7 @@ def parse_claim(body: Json) -> Claim:
         annotations=our_annotations(meta),
         controller=controller_of(meta),
         deleting=bool(meta.get("deletionTimestamp")),
+        finalizers=tuple(map(sys.intern, meta.get("finalizers") or ())),
         allocated=status.get("allocation") is not None,
         devices=msgspec.convert(
             (allocation.get("devices") or {}).get("results") or (), tuple[AllocatedDevice, ...]

@@ -1,0 +1,107 @@
+"""What is wrong with a claim just now."""
+
+import enum
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from sidestep.claims import reservations
+from sidestep.claims.situation import Situation, named_nodes
+from sidestep.model.claim import Consumer
+from sidestep.model.pod import Pod
+
+
+class Reason(enum.StrEnum):
+    STALE = "StaleReservation"
+    MISSING = "MissingReservation"
+    PINNED = "PinnedToBadNode"
+    IDLE = "Idle"
+    STUCK_DELETING = "StuckDeleting"
+    TERMINATING = "HeldByTerminatingPod"
+    FOREIGN = "ForeignConsumer"
+    FULL = "FullyReserved"
+    UNAVAILABLE = "UnavailableOnNode"
+    WRONG_OWNER = "WrongOwner"
+
+
+# Findings with the same key are the same trouble, seen at different times.
+Key = tuple[Reason, Consumer | None]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    reason: Reason
+    detail: str
+    # Whom it concerns, unless that is the claim as a whole.
+    consumer: Consumer | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.reason, self.consumer
+
+
+def diagnose(situation: Situation, now: float) -> list[Finding]:
+    return [*_of_consumers(situation, now), *_of_pods(situation), *_of_claim(situation)]
+
+
+def some(items: Iterable[object], separator: str = ", ", limit: int = 3) -> str:
+    texts = list(map(str, items))
+    more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join([*texts[:limit], *more])
+
+
+def _of_consumers(situation: Situation, now: float) -> Iterator[Finding]:
+    for consumer in situation.claim.consumers:
+        pod = situation.holder(consumer)
+        if not consumer.is_pod:
+            yield Finding(Reason.FOREIGN, f"reserved for {consumer}, which is not a pod", consumer)
+        elif pod is None:
+            fate = "has been replaced by another pod" if consumer.name in situation.pods else "is gone"
+            yield Finding(Reason.STALE, f"reserved for {consumer}, which {fate}", consumer)
+        elif reservations.done(pod):
+            yield Finding(Reason.STALE, f"reserved for {consumer}, which has finished", consumer)
+        elif 0 < pod.deleted_at <= now:  # A deletionTimestamp is the end of the grace period.
+            detail = f"reserved for {consumer}, which is past its grace period on {pod.node}"
+            yield Finding(Reason.TERMINATING, detail, consumer)
+
+
+def _of_pods(situation: Situation) -> Iterator[Finding]:
+    claim, holders = situation.claim, set(situation.claim.consumers)
+    for pod in situation.wanting:
+        who = reservations.consumer_of(pod)
+        if reservations.wrongly_owned(claim, pod):
+            owner = f"another object, {claim.controller}" if claim.controller else "nobody"
+            yield Finding(Reason.WRONG_OWNER, f"made for {who} from a template, but owned by {owner}", who)
+        elif not (claim.allocated and pod.node and pod.live):
+            continue
+        elif situation.nodes is not None and pod.node not in situation.nodes:
+            yield Finding(Reason.UNAVAILABLE, f"{who} is bound to {pod.node}, out of the devices' reach", who)
+        elif who not in holders:
+            yield Finding(Reason.MISSING, f"{who} is bound to {pod.node} without a reservation", who)
+
+
+def _of_claim(situation: Situation) -> Iterator[Finding]:
+    claim = situation.claim
+    if reservations.fully_reserved(claim):
+        yield Finding(Reason.FULL, f"all {reservations.MAX_CONSUMERS} reservations are taken")
+    if reservations.in_use(claim) or situation.users:
+        return
+    if claim.deleting and reservations.DELETE_PROTECTION in claim.finalizers:
+        yield Finding(Reason.STUCK_DELETING, "deleted and unused, but still protected by its finalizer")
+    elif not claim.allocated:
+        return
+    elif situation.nodes == frozenset():
+        nodes = some(named_nodes(claim))
+        where = f"on {nodes}, which is gone" if nodes else "where no node is left"
+        yield Finding(Reason.PINNED, f"unreserved, and allocated {where}")
+    elif pod := _avoider(situation):
+        where = some(sorted(situation.nodes or ()))
+        yield Finding(Reason.PINNED, f"unreserved, and allocated on {where}, which pod/{pod.name} avoids")
+    else:
+        yield Finding(Reason.IDLE, f"{some(claim.devices) or 'it is'} allocated, and reserved for nobody")
+
+
+def _avoider(situation: Situation) -> Pod | None:
+    """A waiting pod that has been steered off every node where the devices are."""
+    if nodes := situation.nodes:
+        return next((pod for pod in situation.wanting if nodes.issubset(pod.exclusions.nodes)), None)
+    return None

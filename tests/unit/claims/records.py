@@ -1,0 +1,44 @@
+"""Small records for the claim tests. All are in one namespace, around the claim `gpu` on node n0."""
+
+from sidestep.claims.findings import diagnose
+from sidestep.claims.repair import plan_repair
+from sidestep.claims.reservations import consumer_of
+from sidestep.claims.situation import situation_of
+from sidestep.model.claim import AllocatedDevice, Claim, Consumer
+from sidestep.model.node import Node
+from sidestep.model.pod import Pod, PodClaim
+from sidestep.model.selectors import only_node
+from sidestep.model.store import Store
+
+NOW = 1000.0
+QUEUE = Consumer("queues", "batch", "queue-1", "example.com")
+GHOST = Consumer("pods", "ghost", "ghost-1")
+
+
+def pod(name="a", **fields):
+    usual = {"uid": f"{name}-1", "node": "n0", "phase": "Running", "claims": (PodClaim("gpu"),)}
+    return Pod(namespace="ns", name=name, **usual | fields)
+
+
+def claim(*holders, **fields):
+    consumers = tuple(consumer_of(holder) if isinstance(holder, Pod) else holder for holder in holders)
+    usual = {"allocated": True, "reach": only_node("n0"), "devices": (AllocatedDevice("d", "n0", "gpu-0"),)}
+    return Claim(namespace="ns", name="gpu", uid="gpu-1", version=7, consumers=consumers, **usual | fields)
+
+
+def crowd(count):
+    return [Consumer("queues", f"q{n}", f"q{n}", "example.com") for n in range(count)]
+
+
+def situation(claim, *pods):
+    store = Store()
+    for name, rack in {"n0": "a", "n1": "a", "n2": "b"}.items():
+        store.nodes.put(Node(uid=name, name=name, labels={"rack": rack}))
+    for pod in pods:
+        store.pods.put(pod)
+    return situation_of(claim, store)
+
+
+def repair_all(situation, release_idle=False):
+    due = {finding.key for finding in diagnose(situation, NOW)}
+    return plan_repair(situation, due, NOW, release_idle=release_idle)
