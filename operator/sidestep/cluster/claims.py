@@ -1,0 +1,52 @@
+"""Reads claims, and the pods around them, straight from the API server."""
+
+from collections.abc import Collection
+
+from sidestep.claims.report import Report, parse_report
+from sidestep.claims.situation import mentioned
+from sidestep.cluster import resources, sources
+from sidestep.cluster.client import ApiError, Client
+from sidestep.cluster.resources import Resource
+from sidestep.cluster.sources import Source
+from sidestep.model.claim import Claim
+from sidestep.model.names import GROUP
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.store import Store
+
+REPORTS = Source(
+    Resource(GROUP, "v1alpha1", "resourceclaimreports", "ResourceClaimReport"), Report, parse_report
+)
+
+
+async def live_pods(client: Client, namespace: str, claims: Collection[Claim]) -> list[Pod]:
+    """Every pod that could bear on these claims, as of a moment after they were read.
+
+    It takes a list, since a pod that names a claim need not be named by it. A pod that cannot be parsed
+    raises: to skip it would be to call it gone.
+    """
+    wanted = {name for claim in claims for name in mentioned(claim)}
+    return [
+        parse_pod(body)
+        async for page in client.pages(resources.PODS, namespace)
+        for body in page["items"] or ()
+        if body["spec"].get("resourceClaims") or body["metadata"]["name"] in wanted
+    ]
+
+
+async def read_claims(
+    client: Client, store: Store, claims: Source, namespace: str, *, labels: str = ""
+) -> bool:
+    """Fills the Store for a report. False if the user may not list nodes, which are then left out."""
+    # Claims first: a pod that is missing from a later list is truly gone.
+    for body in await client.items(claims.resource, namespace, labels=labels):
+        claims.put(store, body)
+    if not len(store.claims):
+        return True
+    await sources.fill(client, store, [sources.PODS], namespace)
+    try:
+        await sources.fill(client, store, [sources.NODES])
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return False
+    return True

@@ -1,0 +1,100 @@
+"""Checks due repairs against the API server, and writes them."""
+
+import time
+
+from sidestep.claims.findings import Reason
+from sidestep.claims.repair import Repair, plan_repair
+from sidestep.claims.situation import named_nodes, situation_among
+from sidestep.claims.wording import announcements
+from sidestep.cluster.claims import live_pods
+from sidestep.cluster.client import ApiError
+from sidestep.cluster.resources import NODES
+from sidestep.cluster.sources import Source
+from sidestep.handlers.claims.cases import Case, Cases
+from sidestep.handlers.claims.metrics import ABANDONED, REPAIRS
+from sidestep.handlers.runtime import Runtime, report
+from sidestep.model.claim import Claim
+from sidestep.model.pod import Pod
+
+# Claims that share one list of their namespace's pods.
+BATCH = 50
+
+
+class Repairs:
+    """The Store only says where to look.
+
+    A claim is taken first, its pods are listed after that, and the write holds only for that version of
+    the claim. So a pod that the list calls gone is gone, and one that reserves meanwhile fails the write.
+    """
+
+    def __init__(self, runtime: Runtime, claims: Source, cases: Cases) -> None:
+        self._runtime = runtime
+        self._claims = claims
+        self._cases = cases
+
+    async def run(self, namespace: str) -> float | None:
+        names = [name for name, case in self._cases.within(namespace).items() if case.due][:BATCH]
+        batch = [case for name in names if (case := await self._cases.judge(namespace, name)) and case.due]
+        if batch:
+            pods = await live_pods(self._runtime.client, namespace, [case.claim for case in batch])
+            for case in batch:
+                try:
+                    await self._repair(case, pods)
+                except ApiError as error:
+                    # One claim that is refused must not hold up the rest, nor be retried at once.
+                    report("claim-repairs", error)
+                    self._cases.event(case.claim, "RepairFailed", str(error), warning=True)
+                    self._cases.patience.forget(case.claim.uid)
+                await self._cases.judge(namespace, case.claim.name)
+        return 0.1 if len(names) == BATCH else None
+
+    async def _repair(self, case: Case, pods: list[Pod]) -> None:
+        claim, store = case.claim, self._runtime.store
+        situation = situation_among(claim, pods, store)
+        repair = plan_repair(
+            situation, case.due, time.time(), release_idle=store.defaults.release_idle_claims
+        )
+        if repair is None or await self._node_is_back(repair):
+            ABANDONED.labels("overturned").inc()
+            self._cases.patience.forget(claim.uid)
+            return
+        try:
+            body = await self._runtime.writer.patch(
+                self._claims.resource,
+                claim.namespace,
+                claim.name,
+                repair.patch,
+                repair.subresource,
+                enforcing=True,
+            )
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            ABANDONED.labels("conflict").inc()
+            self._cases.patience.conflicted(claim.uid)
+            await self._read_again(claim)
+            return
+        self._claims.put(store, body)
+        if repair.after.deleting and not repair.after.finalizers:
+            store.claims.remove(claim.uid)
+        self._cases.patience.repaired(repair, time.monotonic())
+        for finding in repair.findings:
+            REPAIRS.labels(finding.reason).inc()
+        for reason, message in announcements(repair):
+            self._cases.event(claim, reason, message)
+
+    async def _node_is_back(self, repair: Repair) -> bool:
+        """Whether a node that the Store calls gone exists after all."""
+        if repair.findings[0].reason is Reason.PINNED:
+            for name in named_nodes(repair.before):
+                known = self._runtime.store.nodes.named("", name)
+                if not known and await self._runtime.client.get(NODES, "", name, metadata_only=True):
+                    return True
+        return False
+
+    async def _read_again(self, claim: Claim) -> None:
+        store = self._runtime.store
+        if body := await self._runtime.client.get(self._claims.resource, claim.namespace, claim.name):
+            self._claims.put(store, body)
+        else:
+            store.claims.remove(claim.uid)
