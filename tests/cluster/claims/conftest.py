@@ -1,0 +1,3 @@
+from tests.support.dra import dra
+
+__all__ = ["dra"]

@@ -1,0 +1,58 @@
+"""Whatever versions of resource.k8s.io a cluster serves, or none."""
+
+import json
+
+from tests.support import build
+from tests.support.dra import QUEUE, Dra, consumer
+from tests.support.kube import eventually
+from tests.support.world import installed_lab, world_in
+
+BETAS = "resource.k8s.io/v1beta2=true,resource.k8s.io/v1beta1=true"
+
+
+def claim_watches(world):
+    """The API server's own count of open watches on claims, by version."""
+    kube = world.kube
+    text = kube._http.session.get(f"{kube._http.url}/metrics", timeout=60).text
+    return {
+        line.partition('version="')[2].partition('"')[0]: int(line.split()[-1])
+        for line in text.splitlines()
+        if line.startswith("apiserver_longrunning_requests{") and 'resource="resourceclaims"' in line
+    }
+
+
+def test_only_the_newest_version_is_watched():
+    with installed_lab(api_flags=[f"--runtime-config={BETAS}"]) as lab, world_in(lab) as world:
+        dra = Dra(world)
+        dra.nodes(1)
+        dra.policy()
+        dra.opt_in()
+        dra.reserve("job", consumer(dra.run("job")), QUEUE)
+        dra.vanish("job")
+        before = claim_watches(world)
+        dra.operator()
+        eventually(lambda: dra.holders("job") == ["batch"])
+        eventually(lambda: claim_watches(world) == {"v1": before["v1"] + 1})
+
+
+def restart_scheduler_without_dra(lab):
+    """With the feature on, it would wait for the missing API for ever."""
+    lab.processes.kill("kube-scheduler")
+    flags = ["--leader-elect=false", "--secure-port=0", "--feature-gates=DynamicResourceAllocation=false"]
+    binary = lab.plane.binaries / "kube-scheduler"
+    lab.processes.start("kube-scheduler", [binary, f"--kubeconfig={lab.kubeconfig}", *flags])
+
+
+def test_without_dra_the_rest_of_the_operator_works():
+    flags = ["--runtime-config=resource.k8s.io/v1=false"]
+    with installed_lab(api_flags=flags) as lab, world_in(lab) as world:
+        kube = world.kube
+        assert not kube.serves("ResourceClaim")
+        restart_scheduler_without_dra(lab)
+        world.nodes(2)
+        world.operator()
+        result = world.cli("claims", "-A", "-o", "json")
+        assert (result.returncode, json.loads(result.stdout)) == (0, {"items": []})
+        assert "does not serve DRA" in result.stderr
+        kube.create(build.deployment("web", 2, build.STEER))
+        eventually(lambda: len(kube.pods("web", "Running")) == 2)
