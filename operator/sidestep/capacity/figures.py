@@ -1,0 +1,97 @@
+"""The figures of one node, and running sums of them."""
+
+import enum
+from dataclasses import dataclass, field
+
+from sidestep.model.node import Node
+from sidestep.model.requests import Resources
+
+
+class State(enum.StrEnum):
+    """Whether a node's free capacity is of use, and if not, why."""
+
+    USABLE = "Usable"
+    NOT_READY = "NotReady"
+    CORDONED = "Cordoned"
+    SUSPECT = "Suspect"
+    # It holds as many pods as it may.
+    FULL = "Full"
+
+
+def state_of(node: Node, free: Resources, *, suspect: bool) -> State:
+    if not node.ready:
+        return State.NOT_READY
+    if node.cordoned:
+        return State.CORDONED
+    if suspect:
+        return State.SUSPECT
+    return State.FULL if "pods" in node.allocatable and not free.get("pods") else State.USABLE
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class NodeFigures:
+    """The one named "" holds the DRA devices that are local to no node."""
+
+    name: str
+    state: State = State.USABLE
+    instance_type: str = ""
+    gpu_type: str = ""
+    allocatable: Resources
+    requested: Resources
+    # Never negative: what one node is short of cannot be made up by another.
+    free: Resources
+
+    @property
+    def usable(self) -> Resources:
+        return self.free if self.state is State.USABLE else {}
+
+
+def add(sums: dict[str, int], amounts: Resources, sign: int = 1) -> None:
+    """Leaves no zeros behind, so that sums do not depend on what has come and gone."""
+    for name, amount in amounts.items():
+        if result := sums.get(name, 0) + sign * amount:
+            sums[name] = result
+        else:
+            sums.pop(name, None)
+
+
+@dataclass
+class Totals:
+    nodes: int = 0
+    allocatable: dict[str, int] = field(default_factory=dict)
+    requested: dict[str, int] = field(default_factory=dict)
+    free: dict[str, int] = field(default_factory=dict)
+    usable: dict[str, int] = field(default_factory=dict)
+
+    def add(self, figures: NodeFigures, sign: int) -> None:
+        self.nodes += sign if figures.name else 0
+        add(self.allocatable, figures.allocatable, sign)
+        add(self.requested, figures.requested, sign)
+        add(self.free, figures.free, sign)
+        add(self.usable, figures.usable, sign)
+
+
+class Slots:
+    """The usable nodes by how much of each resource they have free."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, dict[int, set[str]]] = {}
+
+    def add(self, figures: NodeFigures, sign: int) -> None:
+        for resource, amount in figures.usable.items():
+            by_amount = self._nodes.setdefault(resource, {})
+            if sign > 0:
+                by_amount.setdefault(amount, set()).add(figures.name)
+                continue
+            by_amount[amount].remove(figures.name)
+            if not by_amount[amount]:
+                del by_amount[amount]
+            if not by_amount:
+                del self._nodes[resource]
+
+    def largest(self) -> dict[str, int]:
+        return {resource: max(by_amount) for resource, by_amount in self._nodes.items()}
+
+    def where(self, resource: str, amount: int) -> str:
+        """The first by name of the nodes that have this much free."""
+        return min(self._nodes[resource][amount])

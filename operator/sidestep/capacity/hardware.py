@@ -1,0 +1,52 @@
+"""What kind of machine a node is, and which resources are GPUs."""
+
+import re
+
+from sidestep.model.record import Labels
+from sidestep.model.requests import Resources
+
+# DRA devices are counted beside other resources, under this prefix and their driver's name.
+DRA_PREFIX = "dra/"
+
+_INSTANCE_TYPE_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
+_GPU_TYPE_LABELS = (
+    "nvidia.com/gpu.product",
+    "cloud.google.com/gke-accelerator",
+    "k8s.amazonaws.com/accelerator",
+    "eks.amazonaws.com/instance-gpu-name",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "karpenter.azure.com/sku-gpu-name",
+    "aliyun.accelerator/nvidia_name",
+    "amd.com/gpu.product-name",
+    "gpu.intel.com/product",
+    # AKS sets these to the vendor alone, so they come last.
+    "kubernetes.azure.com/accelerator",
+    "accelerator",
+)
+# Not `aliyun.com/gpu-mem` and its like, which count a GPU's memory or time.
+_GPU = re.compile(r".+/gpu(\.shared)?|nvidia\.com/mig-.+|gpu\.intel\.com/(i915|xe)|dra/gpu\..+")
+_FIRST = {"cpu": 0, "memory": 1, "pods": 3}
+
+
+def instance_type(labels: Labels) -> str:
+    return next(filter(None, map(labels.get, _INSTANCE_TYPE_LABELS)), "")
+
+
+def gpu_type(labels: Labels) -> str:
+    return next(filter(None, map(labels.get, _GPU_TYPE_LABELS)), "")
+
+
+def is_gpu(resource: str) -> bool:
+    return _GPU.fullmatch(resource) is not None
+
+
+def amount_of(resources: Resources, name: str) -> int:
+    """The name `gpu` stands for every vendor's GPUs together, MIG slices and DRA devices included."""
+    if name == "gpu":
+        return sum(amount for resource, amount in resources.items() if is_gpu(resource))
+    return resources.get(name, 0)
+
+
+def rank(resource: str) -> tuple[int, str]:
+    """Sorts CPU, memory, GPUs and pods before the rest."""
+    return _FIRST.get(resource, 2 if is_gpu(resource) else 4), resource
