@@ -1,0 +1,192 @@
+"""Modes, policies, and what an admin is told."""
+
+import json
+
+import pytest
+
+from tests.support import build
+from tests.support.build import STEER
+from tests.support.kube import Refused, consistently, eventually
+from tests.support.steering import LIKES_N0, avoided, reason, running, steered_off, uids
+from tests.support.world import HOME, metric
+
+
+def conditions(kube, name="default"):
+    return {c["type"]: c for c in kube.get("SidestepPolicy", name).get("status", {}).get("conditions", [])}
+
+
+def test_observe_and_a_pause_change_nothing_and_say_what_enforce_would(world, kube):
+    world.nodes(3, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s"))
+    world.operator()
+    kube.create(build.deployment("web", 1, {"sidestep.dev/steering": "Observe"}, affinity=LIKES_N0))
+    eventually(lambda: kube.events("WouldAvoidNode") and kube.events("WouldEvictPod"))
+    kube.patch("Deployment", "web", {"spec": {"replicas": 2}})
+    eventually(lambda: len(kube.events("FailedCreatePodSandBox")) == 2)
+    pods = kube.pods("web")
+    assert not any(map(steered_off, pods))
+    explained = world.cli("explain", "deploy", "web", "-n", world.namespace).stdout
+    for expected in (
+        "Set to Observe by Deployment/web",
+        "Would be required to avoid n0",
+        "Enforce would evict it",
+    ):
+        assert expected in explained
+
+    assert world.cli("pause", "--for", "2h").returncode == 0
+    assert "paused for another" in world.cli("status", "-A").stderr
+    kube.annotate("Deployment", "web", STEER)
+    eventually(lambda: "set by a pause" in json.dumps(kube.list("Detour")))
+    consistently(lambda: uids(kube.pods("web")) == uids(pods), 2)
+    assert world.cli("resume").stdout == "Resumed.\n"
+    running(kube, "web", 2)
+
+
+def test_a_namespace_opts_in_stuck_pods_that_were_already_there(world, kube):
+    world.nodes(2, n0="no-ip")
+    kube.create(build.policy("quick", stuckAfter="1s"))
+    world.operator()
+    kube.create(build.deployment("web", 1, affinity=LIKES_N0))
+    kube.create(
+        build.deployment("typo", 1, {"sidestep.dev/steering": "enforec", "sidestep.dev/policy": "nope"})
+    )
+    assert "'enforec'" in eventually(lambda: kube.events("InvalidAnnotation"))[0]["message"]
+    assert "'nope'" in eventually(lambda: kube.events("PolicyNotUsable"))[0]["message"]
+    assert "Not opted in" in world.cli("explain", "deployment/web", "-n", world.namespace).stdout
+    kube.annotate(
+        "Namespace", world.namespace, {"sidestep.dev/steering": "true", "sidestep.dev/policy": "quick"}
+    )
+    running(kube, "web", 1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"avoidFor": "3 minutes"}, "must be a duration such as 90s"),
+        ({"avoidFor": "2h", "maxAvoidFor": "1h30m"}, "at most maxAvoidFor"),
+        ({"mode": "On"}, '"Enforce", "Observe", "Disabled"'),
+        ({"maxAvoidedPercent": 101}, "less than or equal to 100"),
+        ({"rules": [{"name": "r", "match": {}, "verdict": "Avoid"}]}, "give at least one of"),
+        ({"rules": [{"name": "r", "match": {"message": "x" * 257}, "verdict": "Avoid"}]}, "256"),
+        (
+            {
+                "rules": [
+                    {"name": f"r{n}", "match": {"exitCodes": [1]}, "verdict": "Avoid"} for n in range(33)
+                ]
+            },
+            "at most 32",
+        ),
+        (
+            {"namespaceSelector": {"matchExpressions": [{"key": "a", "operator": "In"}]}},
+            "In and NotIn need values",
+        ),
+    ],
+)
+def test_the_api_server_refuses_an_invalid_policy(kube, spec, message):
+    with pytest.raises(Refused) as refusal:
+        kube.create(build.policy(**spec))
+    assert message in refusal.value.message
+
+
+def test_a_bad_pattern_is_a_condition_and_the_last_good_policy_outlives_a_restart(world, kube):
+    world.nodes(2, n0="exit-42")
+    rule = {"name": "gpu-fault", "match": {"exitCodes": [42]}, "verdict": "Avoid"}
+    kube.create(build.policy(avoidFor="1h30m", stuckAfter="90s", rules=[rule]))
+    operator = world.operator()
+    eventually(lambda: conditions(kube))
+    kube.patch("SidestepPolicy", "default", {"spec": {"rules": [{**rule, "match": {"message": "(?<=x"}}]}})
+    eventually(lambda: conditions(kube)["Valid"]["status"] == "False")
+    assert "rule gpu-fault: match.message" in conditions(kube)["Valid"]["message"]
+    operator.process.terminate()
+    operator.process.wait()
+
+    world.operator()
+    kube.create(build.job("train", STEER, affinity=LIKES_N0))
+    assert "for 1h30m" in eventually(lambda: kube.events("NodeAvoided"))[0]["message"]
+    assert reason(kube, "Steering") == "Required"
+
+
+def test_a_node_that_several_workloads_avoid_is_only_reported(world, kube):
+    world.nodes(3, n0="reject")
+    operator = world.operator()
+    for name in "abc":
+        kube.create(build.deployment(name, 1, STEER, affinity=LIKES_N0))
+    eventually(lambda: metric(operator, "sidestep_nodes_suspect") == 1)
+    eventually(lambda: kube.events("NodeSuspect", "default"))
+    assert "Suspect: 3 workloads" in world.cli("explain", "no/n0").stdout
+    shown = world.cli("status", "-n", world.namespace)
+    assert shown.stdout.splitlines()[0].split()[:3] == ["WORKLOAD", "MODE", "NODE"]
+    assert shown.stdout.count("UnexpectedAdmissionError") == 3
+    assert "n0 is suspect" in shown.stderr
+    [pod] = running(kube, "a", 1)
+    assert (
+        "required to avoid n0"
+        in world.cli("explain", f"po/{pod['metadata']['name']}", "-n", world.namespace).stdout
+    )
+    assert not steered_off(kube.create(build.pod("newcomer", {**STEER, "sidestep.dev/group": "new"})))
+    assert kube.get("Node", "n0")["spec"] == {}
+
+
+def test_label_mode_steers_by_our_label_and_cleans_it_up(world, kube, node_label_role):
+    world.nodes(2, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s", nodeMatch="Label"))
+    world.operator()
+    kube.create(build.deployment("web", 1, STEER, affinity=LIKES_N0))
+    [pod] = running(kube, "web", 1)
+    node = kube.get("Node", "n0")["metadata"]
+    assert node["labels"]["sidestep.dev/node"] == node["uid"]
+    assert pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] == {
+        "nodeSelectorTerms": [
+            {"matchExpressions": [{"key": "sidestep.dev/node", "operator": "NotIn", "values": [node["uid"]]}]}
+        ]
+    }
+    kube.delete("Detour")
+    eventually(lambda: "sidestep.dev/node" not in kube.get("Node", "n0")["metadata"]["labels"])
+
+
+def test_label_mode_without_its_role_says_so_and_steers_by_hostname(world, kube):
+    world.nodes(2, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s", nodeMatch="Label"))
+    world.operator()
+    kube.create(build.deployment("web", 1, STEER, affinity=LIKES_N0))
+    assert "kubernetes.io/hostname" in json.dumps(running(kube, "web", 1)[0]["spec"]["affinity"])
+    assert conditions(kube)["NodeMatchReady"]["reason"] == "Forbidden"
+    assert avoided(kube) == ["n0"]
+
+
+def test_karpenter_without_label_mode_gets_a_warning(world, kube):
+    name = "nodepools.karpenter.sh"
+    version = {
+        "name": "v1",
+        "served": True,
+        "storage": True,
+        "schema": {"openAPIV3Schema": {"type": "object"}},
+    }
+    spec = {"group": "karpenter.sh", "scope": "Cluster", "names": {"kind": "NodePool", "plural": "nodepools"}}
+    kube.create(
+        {
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": name},
+            "spec": {**spec, "versions": [version]},
+        }
+    )
+    try:
+        kube.create(build.policy())
+        world.operator()
+        eventually(lambda: conditions(kube).get("NodeMatchReady", {}).get("reason") == "KarpenterNeedsLabel")
+        eventually(lambda: kube.events("NodeMatchNotReady", "default"))
+    finally:
+        kube.delete("CustomResourceDefinition", name)
+        eventually(lambda: not kube.get("CustomResourceDefinition", name))
+
+
+@pytest.fixture
+def node_label_role(kube):
+    meta, rules = {"name": "node-labels"}, [{"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]}]
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", **meta}
+    account = {"kind": "ServiceAccount", "name": "sidestep", "namespace": HOME}
+    kube.create({"kind": "ClusterRole", "metadata": meta, "rules": rules})
+    kube.create({"kind": "ClusterRoleBinding", "metadata": meta, "roleRef": role, "subjects": [account]})
+    yield
+    for kind in ("ClusterRoleBinding", "ClusterRole"):
+        kube.delete(kind, meta["name"])

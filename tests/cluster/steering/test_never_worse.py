@@ -1,0 +1,203 @@
+"""Where a naive operator does harm."""
+
+import time
+
+from tests.support import build
+from tests.support.build import STEER
+from tests.support.kube import consistently, eventually
+from tests.support.steering import LIKES_N0, avoided, reason, running, status, steered_off, uids
+from tests.support.world import metric
+
+IGNORE_DISRUPTION = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+
+
+def blocked(kube, name):
+    detours = [d for d in kube.list("Detour") if d["spec"]["workload"]["name"] == name]
+    return next(
+        (c["reason"] for d in detours for c in d["status"]["conditions"] if c["type"] == "EvictionBlocked"),
+        None,
+    )
+
+
+def test_a_job_is_moved_only_as_far_as_its_retries_allow(world, kube):
+    world.nodes(3, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s"))
+    world.operator()
+    jobs = {
+        "fragile": {"backoffLimit": 0},
+        "tolerant": {"backoffLimit": 0, "podFailurePolicy": IGNORE_DISRUPTION},
+        "parallel": {"backoffLimit": 3, "parallelism": 5},
+        "indexed": {
+            "backoffLimitPerIndex": 1,
+            "completionMode": "Indexed",
+            "completions": 2,
+            "parallelism": 2,
+        },
+    }
+    for name, spec in jobs.items():
+        kube.create(build.job(name, STEER, job_spec=spec, affinity=LIKES_N0))
+    fragile = uids(eventually(lambda: kube.pods("fragile")))
+
+    assert steered_off(running(kube, "tolerant", 1)[0]) == "n0"
+    for name in ("fragile", "parallel", "indexed"):
+        eventually(lambda name=name: blocked(kube, name) == "JobHasNoSpareRetry")
+    eventually(lambda: kube.get("Job", "parallel")["status"].get("failed") == 2)
+    failed = {job["metadata"]["name"]: job["status"].get("failed", 0) for job in kube.list("Job")}
+    assert failed == {"fragile": 0, "tolerant": 0, "parallel": 2, "indexed": 0}
+    assert not any(job["status"].get("conditions") for job in kube.list("Job"))
+    assert uids(kube.pods("fragile")) == fragile
+    explained = world.cli("explain", "job/fragile", "-n", world.namespace).stdout
+    assert "Not evicted: that would leave its Job no spare retry" in explained
+
+
+def add_volume(kube, claim, nodes):
+    reach = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}]}
+    name, common = f"{kube.namespace}-{claim}", {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+    volume = {
+        "capacity": {"storage": "1Gi"},
+        "local": {"path": "/disk"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [reach]}},
+    }
+    kube.create({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": common | volume})
+    request = {"volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
+    kube.create({"kind": "PersistentVolumeClaim", "metadata": {"name": claim}, "spec": common | request})
+    eventually(lambda: kube.get("PersistentVolumeClaim", claim)["status"]["phase"] == "Bound")
+    return [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]
+
+
+def test_a_pod_moves_only_as_far_as_its_volume_reaches(world, kube):
+    world.nodes(3, n0="attach")
+    kube.create(build.policy(stuckAfter="1s"))
+    world.operator()
+    for name, nodes in (("local", ["n0"]), ("zonal", ["n0", "n2"])):
+        kube.create(
+            build.stateful_set(name, 1, STEER, affinity=LIKES_N0, volumes=add_volume(kube, name, nodes))
+        )
+    local = uids(eventually(lambda: kube.pods("local")))
+    assert running(kube, "zonal", 1)[0]["spec"]["nodeName"] == "n2"
+    eventually(lambda: blocked(kube, "local") == "WouldNotMove")
+    assert uids(kube.pods("local")) == local
+
+    kube.delete("Pod", "local-0")
+    eventually(
+        lambda: [pod for pod in kube.pods("local") if not uids([pod]) & local and "nodeName" in pod["spec"]]
+    )
+    world.lab.mend_node("n0")
+    running(kube, "local", 1)
+
+
+def test_a_workload_rejected_everywhere_backs_off_and_recovers(world, kube):
+    world.nodes(3)
+    world.operator()
+    sysctl = {"lab.sidestep.dev/fault": "sysctl"}
+    started = time.monotonic()
+    for name in ("a", "b"):
+        kube.create(build.deployment(name, 3, STEER, pod_annotations=sysctl))
+    kube.create(build.stateful_set("db", 1, STEER, pod_annotations=sysctl))
+    consistently(
+        lambda: max(len(kube.pods(name, "Failed")) for name in "ab") <= 30, started + 60 - time.monotonic()
+    )
+    assert all(detour["status"]["backoffs"] for detour in kube.list("Detour"))
+    assert "Not suspect" in world.cli("explain", "node/n0").stdout
+
+    # A StatefulSet does not replace a gated pod, so this needs the gate to lift on the change.
+    eventually(
+        lambda: max(b["delaySeconds"] for d in kube.list("Detour") for b in d["status"]["backoffs"]) >= 40
+    )
+    for kind, name in (("Deployment", "a"), ("StatefulSet", "db")):
+        kube.patch(kind, name, {"spec": {"template": {"metadata": {"annotations": None}}}})
+    running(kube, "a", 3)
+    running(kube, "db", 1)
+
+
+def test_the_only_node_with_the_device_is_never_required_away(world, kube):
+    world.nodes(2)
+    world.lab.add_node("device", allocatable={"example.com/serial": "1"})
+    world.lab.break_node("device")
+    world.operator()
+    body = build.deployment("web", 1, STEER)
+    body["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"] = {"example.com/serial": "1"}
+    kube.create(body)
+    eventually(lambda: [pod for pod in kube.pods("web") if pod["spec"].get("schedulingGates")])
+    assert (reason(kube, "Steering"), reason(kube, "BackingOff")) == ("OnlyPreferred", "SteeringRanOut")
+    world.lab.mend_node("device")
+    running(kube, "web", 1)
+    eventually(lambda: not status(kube).get("backoffs"))
+
+
+def test_a_fault_on_all_nodes_or_in_the_pod_causes_no_evictions(world, kube):
+    world.nodes(4, n0="no-ip", n1="no-ip", n2="no-ip", n3="no-ip")
+    for name in ("m0", "m1"):
+        world.lab.add_node(name, labels={"pool": "healthy"}, taints=[{"key": "pool", "effect": "NoSchedule"}])
+    kube.create(build.policy(stuckAfter="2s"))
+    for number in range(4):
+        kube.create(build.deployment(f"web{number}", 2, STEER))
+    eventually(lambda: len({event["source"]["host"] for event in kube.events("FailedCreatePodSandBox")}) >= 3)
+    operator = world.operator()
+    secret = {"lab.sidestep.dev/fault": "missing-secret"}
+    healthy = {"nodeSelector": {"pool": "healthy"}, "tolerations": [{"operator": "Exists"}]}
+    misconfigured = build.deployment("misconfigured", 1, STEER, pod_annotations=secret, **healthy)
+    misconfigured["metadata"]["namespace"] = other = world.add_namespace()
+    kube.create(misconfigured)
+
+    eventually(lambda: {blocked(kube, f"web{number}") for number in range(4)} == {"NamespaceBrake"})
+    consistently(
+        lambda: not metric(operator, "sidestep_evictions_total") and not kube.list("Detour", other), 5
+    )
+    assert "not the node's fault" in world.cli("explain", "deploy/misconfigured", "-n", other).stdout
+
+
+def test_a_pod_that_our_exclusion_left_unschedulable_is_replaced(world, kube):
+    world.nodes(2, n0="reject")
+    kube.create(build.pod("filler", requests={"cpu": "16"}, nodeName="n1"))
+    kube.create(build.policy(avoidFor="4s"))
+    operator = world.operator()
+    kube.create(build.deployment("web", 1, STEER))
+    eventually(lambda: any(map(steered_off, kube.pods("web", "Pending"))))
+    world.lab.mend_node("n0")
+    assert running(kube, "web", 1)[0]["spec"]["nodeName"] == "n0"
+    assert metric(operator, "sidestep_evictions_total", cause="stranded") >= 1
+
+
+def test_evictions_keep_to_the_rate_limit(world, kube):
+    world.nodes(3, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s", eviction={"maxPerMinute": 2}))
+    operator = world.operator()
+    kube.create(build.deployment("web", 4, STEER, affinity=LIKES_N0))
+    eventually(lambda: reason(kube, "EvictionBlocked") == "RateLimited")
+    running(kube, "web", 2)
+    consistently(lambda: metric(operator, "sidestep_evictions_total") == 2, 3)
+
+
+def test_a_tenant_cannot_affect_another_namespaces_pods(world, kube):
+    world.nodes(3, n0="missing-secret")
+    kube.create(build.policy(stuckAfter="1s"))
+    world.operator()
+    group = {**STEER, "sidestep.dev/group": "shared-name"}
+    kube.create(build.deployment("victim", 1, affinity=LIKES_N0, pod_annotations=group))
+    eventually(lambda: kube.events("FailedMount"))
+    [victim] = kube.pods("victim")
+
+    kube.namespace = tenant = world.add_namespace()
+    about = {
+        "kind": "Pod",
+        "name": victim["metadata"]["name"],
+        "uid": victim["metadata"]["uid"],
+        "namespace": tenant,
+    }
+    forged = {"involvedObject": about, "type": "Warning", "reason": "FailedCreatePodSandBox"}
+    kube.create(
+        {"kind": "Event", "metadata": {"name": "forged"}, "lastTimestamp": "2099-01-01T00:00:00Z", **forged}
+    )
+    kube.create(
+        build.pod(
+            "own",
+            {**group, "lab.sidestep.dev/fault": "reject"},
+            nodeSelector={"kubernetes.io/hostname": "n1"},
+        )
+    )
+    eventually(lambda: avoided(kube) == ["n1"])
+
+    kube.namespace = world.namespace
+    consistently(lambda: not kube.list("Detour") and kube.pods("victim") == [victim], 4)
+    assert not steered_off(kube.create(build.pod("next", group)))

@@ -1,0 +1,51 @@
+"""What steering tests look at again and again."""
+
+from tests.support.kube import eventually
+
+AVOIDED = "sidestep.dev/avoided-nodes"
+GATE = [{"name": "sidestep.dev/steer"}]
+# The scheduler sends every pod to n0 for as long as it may.
+LIKES_N0 = {
+    "nodeAffinity": {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {
+                "weight": 100,
+                "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n0"]}]},
+            }
+        ]
+    }
+}
+
+
+def running(kube, app, count, namespace=None, timeout=60):
+    eventually(lambda: len(kube.pods(app, "Running", namespace)) == count, timeout)
+    return kube.pods(app, "Running", namespace)
+
+
+def status(kube, namespace=None):
+    """That of the namespace's only Detour."""
+    detours = kube.list("Detour", namespace)
+    assert len(detours) <= 1
+    return detours[0]["status"] if detours else {}
+
+
+def avoided(kube, namespace=None):
+    return sorted(record["name"] for record in status(kube, namespace).get("nodes", []))
+
+
+def reason(kube, condition, namespace=None):
+    return next(
+        (c["reason"] for c in status(kube, namespace).get("conditions", []) if c["type"] == condition), None
+    )
+
+
+def steered_off(pod):
+    return pod["metadata"].get("annotations", {}).get(AVOIDED)
+
+
+def uids(pods):
+    return {pod["metadata"]["uid"] for pod in pods}
+
+
+def scale(kube, name, replicas, kind="Deployment"):
+    kube.patch(kind, name, {"spec": {"replicas": replicas}})

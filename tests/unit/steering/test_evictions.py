@@ -1,0 +1,187 @@
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from sidestep.cluster.turns import Turns
+from sidestep.model import names
+from sidestep.model.exclusions import Exclusions
+from sidestep.model.pod import Trouble
+from sidestep.model.quantity import ONE
+from sidestep.steering.brakes import namespace_brake
+from tests.support.scene import Scene
+
+IGNORE_DISRUPTION = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+
+
+def on_exit(action, operator, *values):
+    return {"action": action, "onExitCodes": {"operator": operator, "values": list(values)}}
+
+
+def steered(**fields):
+    return {"annotations": {names.EXCLUSIONS: msgspec.json.encode(Exclusions(**fields)).decode()}}
+
+
+def test_a_stuck_pod_is_evicted_two_seconds_after_its_record_is_stored():
+    scene = Scene()
+    scene.stuck("n0")
+    assert not scene.step(120).due(scene.now)
+    assert not scene.step(1.9).due(scene.now)
+    assert scene.step(0.2).due(scene.now)
+    scene.stored_at = {}
+    assert not scene.step(60).due(scene.now)
+
+
+@pytest.mark.parametrize(
+    ("options", "pod", "expected"),
+    [
+        ({}, {}, "evict"),
+        ({"kind": "StatefulSet"}, {}, "evict"),
+        ({"kind": "Workflow"}, {}, "OwnerUnknown"),
+        ({"kind": "Workflow", "eviction": {"extraOwnerKinds": ["Workflow"]}}, {}, "evict"),
+        ({"eviction": {"enabled": False}}, {}, "EvictionDisabled"),
+        ({"mode": "observe"}, {}, "Observe"),
+        ({"nodes": 1}, {}, "WouldNotMove"),
+        ({}, {"taken_up": False}, "evict"),
+        ({"kind": "StatefulSet"}, {"taken_up": False}, "KubeletSilent"),
+        ({"job": {"waits_for_failed": True}}, {"taken_up": False}, "KubeletSilent"),
+        ({"job": {"limit": 0}}, {}, "JobHasNoSpareRetry"),
+        ({"job": {"limit": 1}}, {}, "JobHasNoSpareRetry"),
+        ({"job": {"limit": 2}}, {}, "evict"),
+        ({"job": {"limit": 6, "failed": 4, "uncounted": 1}}, {}, "JobHasNoSpareRetry"),
+        ({"job": {"limit": 99, "limit_per_index": 2}}, {}, "evict"),
+        ({"job": {"limit": 99, "limit_per_index": 2}}, {"index_failures": 1}, "JobHasNoSpareRetry"),
+        ({"job": {"stopped": True}}, {}, "JobStopped"),
+        ({"job": {"limit": 0, "rules": (IGNORE_DISRUPTION,)}}, {}, "evict"),
+        ({"job": {"limit": 0, "rules": (on_exit("FailJob", "In", 42), IGNORE_DISRUPTION)}}, {}, "evict"),
+        ({"job": {"rules": (on_exit("FailJob", "NotIn", 42), IGNORE_DISRUPTION)}}, {}, "JobWouldFail"),
+        ({"job": {"rules": (IGNORE_DISRUPTION, on_exit("FailJob", "NotIn", 42))}}, {}, "evict"),
+        ({"job": {"rules": (on_exit("FailIndex", "In", 137),)}}, {}, "JobWouldFail"),
+        ({"job": {"rules": ({**IGNORE_DISRUPTION, "action": "FailJob"},)}}, {}, "JobWouldFail"),
+        ({"job": {"limit": 0, "rules": (on_exit("Ignore", "In", 137),)}}, {}, "JobHasNoSpareRetry"),
+    ],
+)
+def test_who_may_be_evicted(options, pod, expected):
+    scene = Scene(**options)
+    scene.stuck("n0", **pod)
+    assert scene.verdicts() == [expected]
+
+
+def test_a_spark_executor_is_replaced_by_its_driver():
+    for role, expected in (("executor", "evict"), ("other", "OwnerUnknown")):
+        scene = Scene()
+        scene.owner = replace(scene.owner, ref=replace(scene.owner.ref, api_version="v1", kind="Pod"))
+        scene.stuck("n0", labels={"spark-role": role})
+        assert scene.verdicts() == [expected]
+
+
+def test_a_pod_whose_init_container_ran_is_blamed_but_stays():
+    scene = Scene()
+    scene.pod("n0", started_at=scene.now, troubles=(Trouble("ImagePullBackOff"),))
+    scene.running("n1")
+    assert scene.verdicts() == ["PodHasRun"]
+
+
+def test_a_job_pays_for_one_eviction_at_a_time():
+    scene = Scene(job={})
+    pods = [scene.stuck("n0", job_tracked=True, name=name) for name in "ab"]
+    assert scene.verdicts() == ["evict", "JobNotCounted"]
+    assert scene.verdicts(evicted={pods[0].uid}) == ["JobNotCounted"]
+    scene.store.pods.put(replace(pods[0], deleted_at=scene.now))
+    assert scene.verdicts() == ["JobNotCounted"]
+    scene.store.pods.put(replace(pods[0], deleted_at=scene.now, job_tracked=False))
+    assert scene.verdicts() == ["evict"]
+
+
+def test_a_pod_that_could_preempt_is_evicted_only_into_free_room():
+    scene = Scene(2)
+    scene.stuck("n0", priority=100)
+    victim = scene.running("n1", namespace="other", requests={"cpu": 4 * ONE})
+    assert scene.verdicts() == ["WouldNotMove"]
+    scene.store.pods.remove(victim.uid)
+    assert scene.verdicts() == ["evict"]
+
+
+def test_no_eviction_if_nothing_would_steer_the_replacement():
+    scene = Scene()
+    scene.stuck("n0")
+    scene.stuck("n0", annotations={names.GATED: "true"}, created_at=scene.now + 1)
+    assert scene.verdicts(webhook=False) == ["NoSteeringPath", "evict"]
+
+
+def test_a_replacement_that_missed_the_webhook_ends_the_evictions_for_a_while():
+    scene = Scene()
+    first = scene.stuck("n0")
+    assert scene.verdicts() == ["evict"]
+    scene.store.pods.remove(first.uid)
+    scene.detour = replace(scene.detour, last_eviction_at=scene.now)
+    scene.stuck("n0")
+    assert scene.verdicts() == ["ReplacementNotSteered"]
+    scene.now += 100
+    assert scene.verdicts() == ["evict"]
+
+
+def test_a_revision_that_fails_on_three_nodes_in_turn_is_left_there():
+    scene, outcomes = Scene(10), []
+    for node in ("n0", "n1", "n2"):
+        pod = scene.stuck(node)
+        outcomes += scene.verdicts()
+        scene.store.pods.remove(pod.uid)
+    assert outcomes == ["evict", "evict", "RevisionBrake"]
+
+
+@pytest.mark.parametrize(
+    ("stuck", "running", "brakes"), [(2, 0, False), (3, 2, True), (3, 3, False), (6, 4, True)]
+)
+def test_the_namespace_brake(stuck, running, brakes):
+    scene = Scene(10)
+    pods = [
+        (scene.stuck if number < stuck else scene.running)(f"n{number}") for number in range(stuck + running)
+    ]
+    brake = namespace_brake(map(scene.member, pods), scene.now + 10)
+    assert bool(brake) == brakes
+    assert ("NamespaceBrake" in scene.verdicts(brake=brake)) == (brakes and running > 0)
+
+
+def test_a_pod_left_unschedulable_is_replaced_when_its_record_ends_or_its_other_nodes_go():
+    for change in (lambda scene: scene.step(60), lambda scene: scene.node("n1", cordoned=True)):
+        scene = Scene(2)
+        scene.reject("n0")
+        scene.pod(unscheduled=Trouble("Unschedulable"), **steered(required=("n0",)))
+        scene.pod(unscheduled=Trouble("Unschedulable"))
+        assert scene.verdicts() == []
+        change(scene)
+        assert [eviction.cause for eviction in scene.step(2).due(scene.now)] == ["stranded"]
+
+
+def test_the_back_off_doubles_to_five_minutes_and_ends_when_a_pod_starts():
+    scene, delays = Scene(1), []
+    for _ in range(7):
+        scene.reject("n0")
+        scene.reject("n0")
+        delays.append(scene.detour.backoffs[0].delay_seconds)
+        scene.now += delays[-1]
+    assert delays == [10, 20, 40, 80, 160, 300, 300]
+    scene.pod(gates=(names.BACKOFF_GATE,))
+    assert not scene.step(1).adjustments
+    scene.running("n0")
+    assert [adjustment.lift for adjustment in scene.step().adjustments] == [{names.BACKOFF_GATE}]
+
+
+def test_there_is_no_back_off_while_steering_still_works():
+    scene = Scene(3)
+    for node in ("n0", "n0", "n1", "n2"):
+        scene.reject(node)
+    assert not scene.detour.backoffs
+    scene.reject("n0", **steered(required=("n2",), preferred=("n0", "n1")))
+    assert scene.detour.backoffs
+
+
+def test_namespaces_take_turns_at_the_rate_limit():
+    turns, granted = Turns(), []
+    for second in range(600):
+        for namespace in ["greedy"] * 50 + ["modest"]:
+            if turns.take(namespace, 4, second):
+                granted.append((second, namespace))
+    assert all(later - earlier >= 60 for (earlier, _), (later, _) in zip(granted, granted[4:], strict=False))
+    assert len(granted) == 40
+    assert sum(namespace == "modest" for _, namespace in granted) >= 9

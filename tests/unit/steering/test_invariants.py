@@ -1,0 +1,133 @@
+"""Whatever happens to a workload, in whatever order, these hold."""
+
+import json
+
+import jsonpatch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from msgspec.structs import replace
+
+from sidestep.model import names
+from sidestep.model.detour import dump_detour, parse_detour
+from sidestep.model.pod import Trouble, parse_pod
+from sidestep.steering.backoff import MAX_DELAY
+from sidestep.steering.patches import creation_patch, gated_patch
+from sidestep.steering.plan import decide
+from tests.support import build
+from tests.support.scene import REJECTED, Scene
+
+NODES = st.sampled_from(["n0", "n1", "n2", "n3"])
+
+
+class Workload(RuleBasedStateMachine):
+    @initialize(
+        nodes=st.integers(1, 4),
+        job=st.sampled_from([None, None, {"limit": 0}]),
+        percent=st.sampled_from([50, 100]),
+    )
+    def start(self, nodes, job, percent):
+        self.spec = {"maxAvoidedPercent": percent, "stuckAfter": "5s"}
+        self.scene = Scene(nodes, job=job, **self.spec)
+        self.bodies = {}
+        self.failed = []
+
+    def usable(self):
+        return {node.name for node in self.scene.store.nodes if not node.cordoned}
+
+    def patch(self, pod, body, operations):
+        """Applies a patch as the API server would, and checks that it took no last node away."""
+        had_a_node = bool(self.usable() - set(pod.exclusions.required))
+        self.bodies[pod.uid] = body = jsonpatch.apply_patch(body, operations)
+        parsed = parse_pod(body)
+        pod = replace(pod, annotations=parsed.annotations, gates=parsed.gates)
+        assert bool(self.usable() - set(pod.exclusions.required)) == had_a_node
+        self.scene.store.pods.put(pod)
+        return pod
+
+    def create(self, gated):
+        scene, gates = self.scene, (names.STEER_GATE,) * gated
+        body = build.pod("web", schedulingGates=[{"name": gate} for gate in gates])
+        pod, subject, _ = scene.member(scene.draft(gates=gates))
+        return self.patch(pod, body, creation_patch(body, pod, subject, scene.detour, scene.store, scene.now))
+
+    @rule()
+    def create_gated(self):
+        self.create(gated=True)
+
+    @rule(
+        fate=st.sampled_from(["rejected", "rejected", "stuck", "runs", "half ran", "no room"]),
+        pick=st.integers(0, 3),
+    )
+    def schedule(self, fate, pick):
+        scene = self.scene
+        pod = next((p for p in scene.store.pods if not p.node and not p.gates), None) or self.create(
+            gated=False
+        )
+        allowed = sorted(self.usable() - set(pod.exclusions.required))
+        if pod.gates:
+            return
+        if fate == "no room" or not allowed:
+            scene.store.pods.put(replace(pod, unscheduled=Trouble("Unschedulable")))
+            return
+        pod = replace(
+            pod, node=allowed[pick % len(allowed)], bound_at=int(scene.now), taken_up=True, unscheduled=None
+        )
+        if fate == "rejected":
+            pod = replace(pod, **REJECTED)
+            self.failed.append(pod)
+        elif fate == "runs":
+            pod = replace(pod, phase="Running", started_at=int(scene.now))
+        elif fate == "half ran":
+            pod = replace(pod, started_at=int(scene.now), troubles=(Trouble("ImagePullBackOff"),))
+        if fate != "rejected":
+            scene.event(pod, "FailedCreatePodSandBox")
+        scene.store.pods.put(pod)
+
+    @rule(seconds=st.sampled_from([0.5, 3, 11, 200, 301, 90_000]))
+    def wait(self, seconds):
+        self.scene.now += seconds
+
+    @rule(name=NODES, change=st.sampled_from(["cordon", "uncordon", "delete", "recreate"]))
+    def change_node(self, name, change):
+        if change in ("delete", "recreate") and (node := self.scene.store.nodes.named("", name)):
+            self.scene.store.nodes.remove(node.uid)
+        if change != "delete":
+            self.scene.node(name, cordoned=change == "cordon")
+
+    @rule(mode=st.sampled_from(["Enforce", "Enforce", "Observe", "Disabled"]))
+    def change_mode(self, mode):
+        self.scene.policy(mode=mode, **self.spec)
+
+    @rule()
+    def clear(self):
+        self.scene.detour = replace(
+            self.scene.detour, nodes=(), ended=(), backoffs=(), proven=(), conditions=()
+        )
+
+    @invariant()
+    def reconcile(self):
+        scene, snapshot = self.scene, self.scene.snapshot(self.failed)
+        restarted = parse_detour(json.loads(json.dumps(dump_detour(scene.detour))))
+        plan = scene.step(failed=self.failed)
+        assert decide(replace(snapshot, detour=restarted), scene.now) == plan, "a restart changed a decision"
+        self.failed = []
+
+        enforcing = str(scene.store.defaults.mode) == "Enforce"
+        for eviction in plan.due(scene.now):
+            assert enforcing
+            assert not eviction.member.pod.started_at, "a pod in which something ran was evicted"
+            assert not scene.owner.job, "a Job lost its only try"
+            scene.store.pods.remove(eviction.member.pod.uid)
+        for pod, avoidance, lift in plan.adjustments:
+            assert enforcing or avoidance is None
+            body = self.bodies[pod.uid]
+            self.patch(pod, body, gated_patch(body, pod, avoidance, lift, lambda name: False, scene.store))
+        for pod in scene.store.pods:
+            if pod.gates:
+                assert enforcing
+                assert scene.now < plan.wake_at <= pod.created_at + MAX_DELAY, "a gate of ours would not lift"
+
+
+TestWorkload = Workload.TestCase
+TestWorkload.settings = settings(max_examples=120, stateful_step_count=40)
