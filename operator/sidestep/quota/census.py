@@ -1,0 +1,98 @@
+"""The objects that are charged to a namespace's quotas just now, and whose they are."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sidestep.model.quantity import ONE
+from sidestep.model.record import Json, Labels, controller_of
+from sidestep.model.times import parse_time
+from sidestep.quota.charges import POD_OBJECTS, Part, claim_charge, pod_charge, pod_traits, volume_charge
+from sidestep.quota.demand import Ownership
+from sidestep.quota.fields import Field
+from sidestep.quota.kinds import SPARK
+from sidestep.quota.spark import APP_LABEL
+
+# A workload's kind and name. Pods of an earlier one by that name make way, so they count as its own.
+Key = tuple[str, str]
+LIVE, LEAVING = "live", "leaving"
+
+
+class Census:
+    def __init__(
+        self,
+        pods: Iterable[Json] = (),
+        claims: Iterable[Json] = (),
+        volumes: Iterable[Json] = (),
+        *,
+        now: float = 0,
+        complete: bool = False,
+    ) -> None:
+        """`complete` says that these are all there are, and not only those of some workloads."""
+        self.complete = complete
+        self.parts: list[Part] = []
+        self._of_pod: dict[str, list[Part]] = {}
+        self._pods: dict[Key, list[str]] = defaultdict(list)
+        self._orphans: list[tuple[Labels, str]] = []
+        self._numbered: dict[str, list[tuple[int, Part]]] = defaultdict(list)
+        for pod in pods:
+            self._add_pod(pod, now)
+        for claim in claims:
+            self._add(claim["metadata"], Part(role=LIVE, charge=claim_charge(Field(claim)["spec"])))
+        for volume in volumes:
+            part = Part(role=LIVE, charge=volume_charge(Field(volume)["spec"]))
+            self._add(volume["metadata"], part)
+            prefix, _, ordinal = volume["metadata"]["name"].rpartition("-")
+            if ordinal.isdigit():
+                self._numbered[prefix].append((int(ordinal), part))
+
+    def own(self, key: Key, ownership: Ownership) -> list[Part]:
+        """Each has the role LIVE or LEAVING."""
+        wanted = ownership.labels.items()
+        adopted = [uid for labels, uid in self._orphans if wanted and wanted <= labels.items()]
+        first, end = ownership.ordinals
+        return [
+            *(part for uid in (*self._pods.get(key, ()), *adopted) for part in self._of_pod[uid]),
+            *(
+                part
+                for prefix in ownership.volume_prefixes
+                for ordinal, part in self._numbered.get(prefix, ())
+                if first <= ordinal < end
+            ),
+        ]
+
+    def _add_pod(self, pod: Json, now: float) -> None:
+        meta, status = pod["metadata"], pod.get("status") or {}
+        if meta["uid"] in self._of_pod:
+            return
+        deleted_at = parse_time(meta.get("deletionTimestamp"))
+        overdue = deleted_at and now > deleted_at + meta.get("deletionGracePeriodSeconds", 0)
+        ended = overdue or status.get("phase") in ("Succeeded", "Failed")
+        part = Part(
+            role=LEAVING if deleted_at else LIVE,
+            charge={POD_OBJECTS: ONE} if ended else pod_charge(pod["spec"], status),
+            traits=pod_traits(Field(pod["spec"]), best_effort=status.get("qosClass") == "BestEffort"),
+        )
+        self.parts.append(part)
+        self._of_pod[meta["uid"]] = [] if ended else [part]
+        if key := _workload(meta):
+            self._pods[key].append(meta["uid"])
+        else:
+            self._orphans.append((meta.get("labels") or {}, meta["uid"]))
+
+    def _add(self, meta: Json, part: Part) -> None:
+        self.parts.append(part)
+        if (pod := controller_of(meta)) and self._of_pod.get(pod.uid):
+            self._of_pod[pod.uid].append(part)
+
+
+def _workload(meta: Json) -> Key | None:
+    labels, controller = meta.get("labels") or {}, controller_of(meta)
+    if APP_LABEL in labels:
+        return SPARK, labels[APP_LABEL]
+    if not controller:
+        return None
+    # A Deployment names each ReplicaSet after itself and the hash, which spares reading them.
+    suffix = f"-{labels.get('pod-template-hash')}"
+    if controller.kind == "ReplicaSet" and controller.name.endswith(suffix):
+        return "Deployment", controller.name.removesuffix(suffix)
+    return controller.kind, controller.name

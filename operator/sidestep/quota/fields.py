@@ -1,0 +1,91 @@
+"""Reads objects that no API server may have validated, so that every complaint names its field."""
+
+from typing import Any
+
+from sidestep.model.errors import SidestepError
+from sidestep.model.quantity import ONE, QuantityError, parse_quantity
+from sidestep.model.record import Json, clip
+
+Path = tuple[str | int, ...]
+MILLI = ONE // 1000
+_MAX_COUNT = 2**31 - 1
+
+
+class FieldError(SidestepError):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{clip(''.join(map(_step, path)).lstrip('.'), 200)}: {problem}")
+        self.path = path
+
+
+def _step(step: str | int) -> str:
+    return f".{step}" if isinstance(step, str) and "." not in step else f"[{step}]"
+
+
+class Field:
+    """A value and where it was found. A missing field reads as empty."""
+
+    __slots__ = ("path", "value")
+
+    def __init__(self, value: Any, path: Path = ()) -> None:
+        self.value = value
+        self.path = path
+
+    def __getitem__(self, key: str) -> "Field":
+        return Field(self.mapping().get(key), (*self.path, key))
+
+    def __bool__(self) -> bool:
+        """Whether it is set; zero and false are."""
+        return self.value is not None and self.value != ""
+
+    def wrong(self, expected: str) -> FieldError:
+        names = {dict: "a mapping", list: "a list", type(None): "nothing"}
+        found = names.get(type(self.value)) or clip(repr(self.value), 48)
+        return FieldError(self.path, f"expected {expected}, found {found}")
+
+    def mapping(self) -> Json:
+        if not isinstance(self.value, dict | None):
+            raise self.wrong("a mapping")
+        return self.value or {}
+
+    def entries(self) -> list[tuple[str, "Field"]]:
+        return [(str(key), Field(value, (*self.path, str(key)))) for key, value in self.mapping().items()]
+
+    def each(self) -> list["Field"]:
+        if not isinstance(self.value, list | None):
+            raise self.wrong("a list")
+        return [Field(value, (*self.path, index)) for index, value in enumerate(self.value or ())]
+
+    def text(self) -> str:
+        if isinstance(self.value, dict | list):
+            raise self.wrong("text")
+        return "" if self.value is None else str(self.value).strip()
+
+    def texts(self) -> dict[str, str]:
+        return {key: field.text() for key, field in self.entries()}
+
+    def flag(self) -> bool:
+        if self.text().lower() not in ("", "true", "false"):
+            raise self.wrong("true or false")
+        return self.text().lower() == "true"
+
+    def count(self, default: int = 0) -> int:
+        if not self:
+            return default
+        digits = self.text().removesuffix(".0")
+        if not (digits.isascii() and digits.isdigit() and len(digits) <= 10 and int(digits) <= _MAX_COUNT):
+            raise self.wrong("a whole number")
+        return int(digits)
+
+    def quantity(self) -> int:
+        """Rounded up to thousandths, as the API server rounds every list of resources."""
+        text = self.text() or "0"
+        try:
+            amount = parse_quantity(text) if len(text) <= 64 else -1
+        except QuantityError:
+            amount = -1
+        if amount < 0:
+            raise self.wrong("a quantity such as 500m, 2 or 1.5Gi")
+        return -(-amount // MILLI) * MILLI
+
+    def quantities(self) -> dict[str, int]:
+        return {name: field.quantity() for name, field in self.entries()}

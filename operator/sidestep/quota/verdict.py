@@ -1,0 +1,152 @@
+"""Whether a new or changed workload fits."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from sidestep.model.record import Json
+from sidestep.quota.books import Books, Line, beyond
+from sidestep.quota.census import Key
+from sidestep.quota.charges import Part
+from sidestep.quota.defaults import Defaults
+from sidestep.quota.demand import Demand, Outlook
+from sidestep.quota.fields import FieldError
+from sidestep.quota.kinds import SPARK, demand_of
+from sidestep.quota.ledger import Entry
+from sidestep.quota.settle import CONFIRM_WITHIN
+
+_MAX_SHORTAGES = 4
+
+
+class Change(msgspec.Struct, frozen=True):
+    """A create, or with `old` an update."""
+
+    namespace: str
+    new: Json
+    old: Json | None = None
+
+    @property
+    def key(self) -> Key:
+        meta = self.new["metadata"]
+        return self.new["kind"], meta.get("name") or meta.get("generateName", "")
+
+    def __str__(self) -> str:
+        return f"{self.key[0]} {self.namespace}/{self.key[1]}"
+
+    def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
+        """Before and after. Raises FieldError if the new one cannot be read."""
+        new = self.new
+        if new["kind"] == SPARK and not (self.old and self.old.get("spec") == new.get("spec")):
+            new = {
+                **new,
+                "status": {},
+            }  # The Spark operator runs a finished application again when it changes.
+        try:
+            before = demand_of(self.old, defaults) if self.old else Demand()
+        except FieldError:
+            before = Demand()
+        return before, demand_of(new, defaults)
+
+
+class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+    # Why it does not fit; empty if it does.
+    refusal: str = ""
+    # Quotas under which none of its pods could be created, whatever the room.
+    obstacles: Sequence[str] = ()
+    # What may not fit later.
+    cautions: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    # By quota, what it asks for beyond what its own pods hold.
+    needs: dict[str, dict[str, int]] = {}
+    # What to put in the ledger if it is admitted.
+    entry: Entry | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.obstacles, *self.cautions, *self.notes]
+
+
+def unreadable(change: Change, error: FieldError) -> str:
+    return f"{change} was not checked against quota: {error}"
+
+
+def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdict:
+    try:
+        before, after = change.demands(defaults)
+    except FieldError as error:
+        return Verdict(notes=[unreadable(change, error)])
+    own = [] if after.scheduled else books.census.own(change.key, after.ownership)
+
+    def asks(parts: Sequence[Part], since: Sequence[Part]) -> Iterator[tuple[Line, int]]:
+        """Each line on which `parts` are more than `since`, with the amount that the workload lacks."""
+        for quota in books.quotas:
+            if grown := beyond(quota.charge(parts), quota.charge(since)):
+                lines, needed = books.lines(quota, change.key), books.needed(quota, parts, own)
+                yield from ((lines[key], needed.get(key, 0)) for key in grown)
+
+    asked = list(asks(after.parts, before.parts))
+    refusal, cautions = _shortages(asked, held=own), []
+    if after.scheduled and refusal:
+        if never := [(line, amount) for line, amount in asked if amount > line.hard]:
+            refusal = f"could never run: each run {_shortages(never)}"
+        else:
+            refusal, cautions = "", [f"{change} could not run just now: each run {refusal}"]
+    for outlook, since in () if refusal else _outlooks(change, before, after):
+        if shortage := _shortages(list(asks(outlook.parts, since)), held=own):
+            cautions.append(f"{change} may not fit {outlook.when}: it {shortage}")
+            break
+    needs: dict[str, dict[str, int]] = {}
+    for line, amount in asked:
+        needs.setdefault(line.quota, {})[line.key] = amount
+    return Verdict(
+        refusal=refusal and f"{change} {refusal}",
+        obstacles=[
+            f"{change} can create no {part.role}: quota {quota.name} requires every container "
+            f"to set {', '.join(keys)}"
+            for quota in books.quotas
+            for part in after.parts
+            if part.count and (keys := quota.unmet(part))
+        ],
+        cautions=cautions,
+        notes=[f"{change} {note}" for note in dict.fromkeys(after.notes)],
+        needs=needs,
+        entry=_entry(change, after, now) if asked and not refusal and not after.scheduled else None,
+    )
+
+
+def _shortages(asked: Sequence[tuple[Line, int]], held: Sequence[Part] = ()) -> str:
+    texts = [
+        f"needs {line.show(amount)} {'more ' if held else ''}{line.key}; quota {line.quota} has "
+        f"{line.show(line.free)} available ({line.show(line.hard)} hard, {line.show(line.used)} used, "
+        f"{line.show(line.reserved)} reserved)"
+        for line, amount in asked
+        if amount > line.free
+    ]
+    rest = len(texts) - _MAX_SHORTAGES
+    return ". It also ".join(texts[:_MAX_SHORTAGES]) + (f". {rest} more keys fall short" if rest > 0 else "")
+
+
+def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[Outlook, Sequence[Part]]]:
+    """Each with the demand that has been warned of already."""
+    for outlook in after.outlooks:
+        yield outlook, before.outlooks[0].parts if before.outlooks else ()
+    rolls = change.old and change.old["spec"].get("template") != change.new["spec"].get("template")
+    if after.must_surge and rolls and any(part.count for part in before.parts):
+        when = "during its rollout, which must add a pod before it removes one"
+        # The first step adds a new pod to the old ones, and the last has one old pod left.
+        yield Outlook(when, [*before.parts, *(part.times(1) for part in after.parts)]), ()
+        yield Outlook(when, [*after.parts, *(part.times(1) for part in before.parts)]), ()
+
+
+def _entry(change: Change, demand: Demand, now: float) -> Entry:
+    meta = change.new["metadata"]
+    return Entry(
+        kind=change.key[0],
+        name=change.key[1],
+        uid=meta.get("uid", ""),
+        generation=meta.get("generation") or 1,
+        admitted_at=now,
+        expires_at=now + CONFIRM_WITHIN,
+        parts=[part for part in demand.parts if part.count],
+        ownership=demand.ownership,
+    )

@@ -1,0 +1,155 @@
+"""Room, reservations and their ends, on an injected clock."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sidestep.model.quantity import ONE
+from sidestep.model.times import format_time
+from sidestep.quota.books import Books
+from sidestep.quota.census import Census
+from sidestep.quota.defaults import Defaults
+from sidestep.quota.ledger import Ledger, State, ledger_body, parse_ledger
+from sidestep.quota.quotas import parse_quota
+from sidestep.quota.settle import settle
+from sidestep.quota.verdict import Change, judge
+from tests.support import build
+from tests.support.quota import deployment, job, quota, spark
+
+NONE, T0 = Defaults(), 1_800_000_000.0
+
+
+def team(hard=100, used=0):
+    return parse_quota(quota({"cpu": hard}) | {"status": {"used": {"cpu": str(used)}}})
+
+
+def stored(body, uid="u1", generation=1, **more):
+    return body | {"metadata": body["metadata"] | {"uid": uid, "generation": generation}} | more
+
+
+def entry(body):
+    return judge(Change("ml", body), Books([team()], (), Census()), NONE, T0).entry
+
+
+def pods(count, kind="Job", name="train", cpu="1", **meta):
+    made = [build.pod(f"{name}-{cpu}-{number}", requests={"cpu": cpu}) for number in range(count)]
+    owner = {"apiVersion": "v1", "kind": kind, "name": name, "controller": True}
+    for pod in made:
+        pod["metadata"] |= {"uid": pod["metadata"]["name"], "ownerReferences": [owner], **meta}
+    return made
+
+
+def after(seconds, entries, body, live=()):
+    census = Census(live, now=T0 + seconds, complete=True)
+    return settle(entries, {entries[0].key: body}, [team()], census, NONE, T0 + seconds)
+
+
+TRAIN = stored(job("train", 4))
+
+
+@given(st.integers(1, 8), st.integers(0, 8), st.integers(0, 8), st.integers(0, 5))
+def test_room_is_the_same_however_far_the_pods_and_status_used_have_got(wanted, listed, charged, others):
+    """`charged` is ahead of `listed` while pods are on their way in, and behind after a stale recount."""
+    listed, charged = min(listed, wanted), min(charged, wanted)
+    limit = team(20, used=others + charged)
+    census = Census([*pods(listed), *pods(others, name="other")], complete=True)
+
+    books = Books([limit], [entry(stored(job("train", wanted)))], census)
+
+    assert books.lines(limit)["cpu"].free == (20 - others - wanted) * ONE
+    assert books.lines(limit, ("Job", "train"))["cpu"].free == (20 - others - listed) * ONE
+    unlisted = Books([limit], books.entries, Census())
+    assert unlisted.lines(limit)["cpu"].free <= books.lines(limit)["cpu"].free
+
+
+@given(st.integers(0, 9), st.integers(0, 9), st.integers(0, 4), st.integers(0, 4), st.integers(0, 30))
+def test_an_update_is_refused_only_if_it_grows_past_the_quota(before, now, old_cpu, new_cpu, hard):
+    old, new = job("train", before, old_cpu), job("train", now, new_cpu)
+    books = Books([team(hard, before * old_cpu)], (), Census(pods(before, cpu=str(old_cpu)), complete=True))
+
+    verdict = judge(Change("ml", new, old), books, NONE, T0)
+
+    assert bool(verdict.refusal) == (now * new_cpu > max(before * old_cpu, hard))
+    assert bool(verdict.entry) == (before * old_cpu < now * new_cpu <= hard)
+
+
+def test_rival_writes_to_one_name_reserve_the_larger_until_one_is_stored():
+    rivals = [entry(TRAIN), entry(stored(job("train", 6), "u2"))]
+    assert Books([team()], after(1, rivals, None), Census()).lines(team())["cpu"].reserved == 6 * ONE
+    assert [e.uid for e in after(1, rivals, TRAIN)] == ["u1"]
+
+
+def test_an_update_that_was_never_stored_lapses_and_leaves_the_earlier_entry():
+    entries = [entry(TRAIN), entry(stored(job("train", 6), generation=2))]
+    assert [e.state for e in after(29, entries, TRAIN)] == [State.CONFIRMED, State.ADMITTED]
+    assert [e.parts[0].count for e in after(31, entries, TRAIN)] == [4]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "body", "states"),
+    [
+        (29, None, [State.ADMITTED]),
+        (31, None, []),
+        (31, TRAIN, [State.CONFIRMED]),
+        (899, TRAIN, [State.CONFIRMED]),
+        (901, TRAIN, []),
+        (1, stored(job("train", 4), "another"), []),
+        (1, stored(job("train", 4, suspend=True), generation=2), []),
+        (1, TRAIN | {"status": {"conditions": [{"type": "Complete", "status": "True"}]}}, []),
+    ],
+)
+def test_how_long_an_entry_lasts(seconds, body, states):
+    assert [e.state for e in after(seconds, [entry(TRAIN)], body)] == states
+
+
+def test_an_entry_lingers_after_its_pods_have_come_and_holds_again_if_they_go():
+    started = after(1, [entry(TRAIN)], TRAIN, pods(4))
+    assert [e.state for e in after(5, started, TRAIN, pods(4))] == [State.STARTED]
+    assert [e.state for e in after(7, started, TRAIN, pods(3))] == [State.CONFIRMED]
+    leaving = pods(4, deletionTimestamp=format_time(T0 + 30))
+    assert [e.state for e in after(7, started, TRAIN, leaving)] == [State.CONFIRMED]
+    assert after(7, started, TRAIN, pods(4)) == []
+
+
+def test_growth_that_was_not_admitted_is_not_reserved():
+    (confirmed,) = after(1, [entry(TRAIN)], stored(job("train", 50), generation=2))
+    assert confirmed.parts[0].count == 4
+
+
+def test_a_rollout_to_larger_pods_holds_its_room_until_it_is_through():
+    def replicas(count, cpu):
+        return pods(count, "ReplicaSet", f"web-h{cpu}", cpu, labels={"pod-template-hash": f"h{cpu}"})
+
+    web = stored(deployment("web", 4, "2"), generation=2)
+    assert after(1, [entry(web)], web, replicas(4, "1") + replicas(2, "2"))[0].state is State.CONFIRMED
+    assert after(1, [entry(web)], web, replicas(4, "2"))[0].state is State.STARTED
+
+
+@pytest.mark.parametrize(("ended", "entries"), [(-60, 1), (60, 0)])
+def test_the_status_of_a_spark_applications_earlier_run_releases_nothing(ended, entries):
+    status = {"applicationState": {"state": "COMPLETED"}, "terminationTime": format_time(T0 + ended)}
+    rerun = stored(spark(), generation=2, status=status)
+    assert len(after(90, [entry(rerun)], rerun)) == entries
+
+
+def test_finished_pods_count_as_objects_only():
+    done = [pod | {"status": {"phase": "Succeeded"}} for pod in pods(3)]
+    limit = parse_quota(quota({"count/pods": 5, "pods": 5}))
+    books = Books([limit], (), Census(done, complete=True))
+    assert {key: line.used for key, line in books.lines(limit).items()} == {"count/pods": 3 * ONE, "pods": 0}
+
+    verdict = judge(Change("ml", job("next", 1, completions=3)), books, NONE, T0)
+
+    assert not verdict.refusal
+    assert "since finished pods are kept: it needs 3 count/pods" in verdict.cautions[0]
+
+
+def test_a_ledger_reads_back_as_written_and_a_damaged_entry_costs_only_itself():
+    entries = Books([team()], [entry(TRAIN), entry(stored(spark()))], Census()).entries
+    body = ledger_body(Ledger(namespace="ml"), entries)
+    read = parse_ledger(body).entries
+    assert ledger_body(Ledger(namespace="ml"), read) == body
+    assert Books([team()], read, Census()).lines(team())["cpu"].reserved == 7 * ONE
+
+    body["status"]["reservations"][0]["demand"][0]["each"]["pods"] = "many"
+    assert parse_ledger(body).entries == read[1:]
