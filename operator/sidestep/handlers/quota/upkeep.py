@@ -1,0 +1,65 @@
+"""The leader confirms ledger entries, and removes them once they hold nothing.
+
+No refusal waits for this: a review that is short of room settles the entries for itself.
+"""
+
+import time
+
+from sidestep.cluster.quota import read_books, read_ledger, read_survey
+from sidestep.handlers.queue import WorkQueue
+from sidestep.handlers.quota.ledgers import crowded, swap
+from sidestep.handlers.runtime import Runtime
+from sidestep.quota.ledger import NAME, Ledger, State, entry_body
+
+_SOONEST, _LATEST = 0.2, 15.0
+# One namespace's upkeep takes at most a tenth of the time.
+_REST = 9
+
+
+class Upkeep:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._ledgers = runtime.store.table(Ledger)
+        self._queue = WorkQueue("quota", self._settle, workers=2)
+        self._rests_until: dict[str, float] = {}
+        self._ledgers.listen(self._changed)
+
+    async def run(self) -> None:
+        def seed() -> None:
+            for ledger in self._ledgers:
+                self._queue.add(ledger.namespace)
+
+        await self._queue.run(seed)
+
+    def _changed(self, old: Ledger | None, new: Ledger | None) -> None:
+        if old and not new:
+            self._rests_until.pop(old.namespace, None)
+        elif new and new.name == NAME and (not old or any(e.state is State.ADMITTED for e in new.entries)):
+            # Soon, because a workload that is deleted before it was ever seen looks like a slow create.
+            self._queue.add(new.namespace, 0.05)
+
+    async def _settle(self, namespace: str) -> float | None:
+        runtime, began = self._runtime, time.monotonic()
+        if (rest := self._rests_until.pop(namespace, 0) - began) > 0:
+            self._rests_until[namespace] = began + rest
+            return rest
+        ledger = await read_ledger(runtime.client, namespace)
+        if not ledger.uid:
+            return None
+        survey = await read_survey(runtime.client, ledger)
+        only = () if crowded(runtime, survey) else None
+        entries = (
+            await read_books(runtime.client, survey, survey.defaults(runtime.store), only=only)
+        ).entries
+        if (took := time.monotonic() - began) > _SOONEST:
+            self._rests_until[namespace] = time.monotonic() + min(_LATEST, (took - _SOONEST) * _REST)
+        changed = not entries or [*map(entry_body, entries)] != [*map(entry_body, ledger.entries)]
+        if changed and not await swap(runtime, ledger, entries):
+            return _SOONEST
+        if not entries:
+            return None
+        # Most pods come within a second, so the older the entries, the rarer the look.
+        now = time.time()
+        return max(
+            _SOONEST, min(_LATEST, *(min((now - e.admitted_at) / 4, e.expires_at - now) for e in entries))
+        )
