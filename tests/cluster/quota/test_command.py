@@ -1,0 +1,74 @@
+"""`sidestep quota`, with no operator running."""
+
+import json
+
+import yaml
+
+from tests.support import build
+from tests.support.kube import eventually
+from tests.support.quota import deployment, quota, set_quota, spark
+from tests.support.world import ROOT, token_of
+
+
+def example(world, name):
+    return (ROOT / "examples/quota" / name).read_text().replace(": ml\n", f": {world.namespace}\n")
+
+
+def test_workloads_that_fit_alone_do_not_fit_together(world, kube):
+    text = example(world, "workloads.yaml")
+    # The quota is in the files and not yet in the cluster.
+    result = world.cli("quota", "-f", "-", stdin=f"{example(world, 'namespace.yaml')}---\n{text}")
+    assert (result.returncode, result.stderr) == (1, "sidestep: 1 of 2 workloads would not fit\n")
+    assert result.stdout.splitlines()[-1] == (
+        f"Job {world.namespace}/train needs 12 requests.cpu; "
+        "quota team has 11 available (20 hard, 0 used, 9 reserved)"
+    )
+
+    set_quota(kube, {"requests.cpu": "21"})
+    result = world.cli("quota", "-f", "-", stdin=text)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines()[2].split() == [world.namespace, "Job/train", "yes", "requests.cpu=12"]
+    assert not kube.list("Job") and not kube.list("QuotaLedger")
+
+
+def test_a_workload_that_exists_is_judged_as_an_update_with_the_rights_of_one_namespace(world, kube):
+    set_quota(kube, {"requests.cpu": "6"})
+    kube.create(deployment("web", 3))
+    eventually(lambda: len(kube.pods("web")) == 3)
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "view"}
+    subjects = [{"kind": "ServiceAccount", "name": "default", "namespace": world.namespace}]
+    kube.create({"kind": "RoleBinding", "metadata": {"name": "ci"}, "roleRef": role, "subjects": subjects})
+    kubeconfig = world.lab.plane.write_kubeconfig("ci.kubeconfig", token_of(kube, "default"))
+    bigger = {"apiVersion": "apps/v1", **deployment("web", 3, "1500m")}
+    del bigger["spec"]["replicas"]
+    # The cluster has no Spark CRDs.
+    files = yaml.safe_dump_all([bigger, {"apiVersion": "sparkoperator.k8s.io/v1beta2", **spark()}])
+
+    result = world.cli(
+        "quota", "-n", world.namespace, "-f", "-", "-o", "json", stdin=files, kubeconfig=kubeconfig
+    )
+
+    assert "you may not read priorityclasses" in result.stderr
+    assert [(item["name"], item["fits"], item["needs"]) for item in json.loads(result.stdout)["items"]] == [
+        ("web", True, {"team": {"requests.cpu": "1500m"}}),
+        ("etl", False, {"team": {"requests.cpu": "3"}}),
+    ]
+
+
+def test_the_report(world, kube):
+    assert "No ResourceQuotas found" in world.cli("quota", "-n", world.namespace).stderr
+    set_quota(kube, {"memory": "4Gi", "pods": "5"})
+    labelled = quota({"pods": "1"}, "idle", scopes=["BestEffort"])
+    labelled["metadata"]["labels"] = {"tier": "free"}
+    kube.create(labelled)
+    eventually(lambda: kube.get("ResourceQuota", "idle")["status"].get("used"))
+    kube.create(build.pod("one", requests={"memory": "1536Mi"}))
+
+    assert [line.split() for line in world.cli("quota", "-n", world.namespace).stdout.splitlines()] == [
+        ["QUOTA", "RESOURCE", "HARD", "USED", "RESERVED", "FREE"],
+        ["idle", "pods", "1", "0", "0", "1"],
+        ["team", "memory", "4Gi", "1536Mi", "0", "2560Mi"],
+        ["team", "pods", "5", "1", "0", "4"],
+    ]
+    (item,) = yaml.safe_load(world.cli("quota", "-A", "-l", "tier=free", "-o", "yaml").stdout)["items"]
+    assert (item["name"], item["scopes"]) == ("idle", ["BestEffort"])

@@ -1,0 +1,144 @@
+"""`sidestep quota -f` reads files as people write them, and says where a broken one is broken."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sidestep.cli.manifests import read_manifests
+from sidestep.cli.quota_files import sort_out
+from sidestep.model.errors import SidestepError
+from sidestep.quota.defaults import Defaults
+from sidestep.quota.kinds import demand_of
+from sidestep.quota.ledger import quantities
+from sidestep.quota.quotas import parse_quota
+from tests.support.quota import quota
+from tests.support.world import ROOT, sidestep
+
+TEXT = (ROOT / "examples/quota/workloads.yaml").read_text()
+OBJECTS = list(yaml.safe_load_all(TEXT))
+OTHERS = """\
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: notes}
+data: {since: 2024-13-45, sign: =, 1: on, script: "kind: Job\\n---\\n"}
+---
+{apiVersion: batch.volcano.sh/v1alpha1, kind: Job, metadata: {name: namesake}, spec: {tasks: []}}
+---
+"""
+ANCHORS = """\
+apiVersion: v1
+kind: List
+items:
+- apiVersion: apps/v1
+  kind: Deployment
+  metadata: {name: serve, namespace: &home ml}
+  spec:
+    replicas: 6
+    template: {spec: {containers: [&main {name: a, resources: {limits: {cpu: 15e-1}}}]}}
+- apiVersion: batch/v1
+  kind: Job
+  metadata: {name: train, namespace: *home}
+  spec: {parallelism: 4, template: {spec: {containers: [*main, {<<: *main, name: b}]}}}
+"""
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 9))
+CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 12))
+
+
+def read(folder, data):
+    file = folder / "app.yaml"
+    file.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return sort_out(read_manifests(str(file)), "default", insist=False)
+
+
+FORMS = {
+    "plain": TEXT,
+    "crlf": TEXT.replace("\n", "\r\n"),
+    "bom": f"\ufeff{TEXT}",
+    "joined with a bom inside": f"{OTHERS}\ufeff{TEXT}",
+    "utf-16": TEXT.encode("utf-16"),
+    "empty documents": f"---\n# nothing\n---\n{TEXT}...\n--- # the end\n",
+    "other kinds": OTHERS + TEXT,
+    "twice": f"{TEXT}---\n{TEXT}",
+    "anchors": ANCHORS,
+    "json list": json.dumps({"apiVersion": "v1", "kind": "List", "items": OBJECTS}, indent="\t"),
+    "json array": json.dumps(OBJECTS),
+    "json stream": "\n".join(map(json.dumps, OBJECTS)),
+    "json documents": "\n---\n".join(map(json.dumps, OBJECTS)),
+    "typed list": yaml.safe_dump_all(
+        {
+            "apiVersion": o["apiVersion"],
+            "kind": f"{o['kind']}List",
+            "items": [{"metadata": o["metadata"], "spec": o["spec"]}],
+        }
+        for o in OBJECTS
+    ),
+    "exported with a status": f"{TEXT}status: {{succeeded: 4}}\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms(tmp_path, form):
+    submissions, notes = read(tmp_path, FORMS[form])
+    limit = parse_quota(quota({"cpu": 1}))
+    found = {
+        name: quantities(limit.charge(demand_of(body, Defaults()).parts))
+        for (_, name), body in submissions["ml"].workloads.items()
+    }
+    assert (found, notes, list(submissions)) == ({"serve": {"cpu": "9"}, "train": {"cpu": "12"}}, [], ["ml"])
+
+
+BROKEN = {
+    "line 8: it is not valid YAML.*not tabs": TEXT.replace("  replicas", "\treplicas"),
+    "line 26: a second `kind`": TEXT.replace("---\n", "\n"),
+    r"line 41: Job train: spec.*containers\[0\].resources.requests.cpu: .* found '3 cores'": TEXT.replace(
+        "cpu: 3", "cpu: 3 cores"
+    ),
+    "line 8: Deployment serve: spec.replicas: expected a whole number, found -6": TEXT.replace(": 6", ": -6"),
+    "line 3: .*expected Deployment, found 'deployment'": TEXT.replace("Deployment", "deployment"),
+    "line 2: .*expected apps/v1, found 'extensions/v1beta1'": TEXT.replace("apps/v1", "extensions/v1beta1"),
+    "line 25: kind: expected a kind": TEXT.replace("kind: Job\n", ""),
+    "line 8: .*undefined alias": TEXT.replace(": 6", ": *six"),
+    "line 8: .*constructor for the tag": TEXT.replace(": 6", ": !Ref six"),
+    "line 1: expected a Kubernetes object": "chart not found\n",
+    "line 3: it is not valid": '{\n"kind": "Job"\n"spec": {}}',
+    "line 4: .*spec.replicas": json.dumps(OBJECTS[1])
+    + '\n{"apiVersion": "apps/v1", "kind": "Deployment",\n"metadata": {"name": "a"},\n'
+    '"spec": {"replicas": 1.5}}',
+    "line 2: it is not UTF-8": b"kind: Job\n# caf\xe9\n",
+    "line 2: it has the control character": "kind: Job\n\x1b[0m",
+    "it has no objects": "# nothing\n",
+    "it is larger than 4 MiB": "#" * (4 << 20) + "\n",
+    "line 1: it is nested more than 100 deep": "[" * 100_000,
+    "line 2: it is nested more than 100 deep": "a:\n " + "- " * 200,
+    "line 7: it has more than 500,000 values": BOMB,
+    "line 12: its aliases are nested more than 10 deep": CHAIN,
+    r"line 1: the alias \*a is inside its own anchor": "&a [*a]",
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_broken_files(tmp_path, message):
+    with pytest.raises(SidestepError, match=f"app.yaml[,:] {message}"):
+        read(tmp_path, BROKEN[message])
+
+
+@given(st.integers(0, len(TEXT)), st.integers(0, 30), st.text(":-[]{}&*!|>'\"#\n\t 0ax.", max_size=4))
+def test_any_typing_mistake_is_read_or_located(tmp_path, start, cut, typed):
+    try:
+        read(tmp_path, TEXT[:start] + typed + TEXT[start + cut :])
+    except SidestepError as error:
+        assert "app.yaml, line " in str(error)
+
+
+def test_pods_that_are_not_counted_are_named(tmp_path):
+    _, notes = read(tmp_path, "{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: agent}}")
+    assert notes == ["DaemonSet agent is not counted: Sidestep does not size this kind"]
+
+
+def test_a_broken_file_is_one_line_even_without_a_cluster():
+    result = sidestep("quota", "-f", "-", stdin="kind: Job\n  spec: 1\n")
+    assert result.returncode == 1
+    assert result.stderr.startswith("sidestep: standard input, line 2: ") and result.stderr.count("\n") == 1
