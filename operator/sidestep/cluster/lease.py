@@ -18,7 +18,14 @@ log = logging.getLogger(__name__)
 NAME = "sidestep"
 # Fractions of the lease time. A leader stops writing well before another may start, and a
 # follower that notices a renewal one poll late still takes over within the lease time.
-_POLL, _TRUSTED, _ABANDONED = 0.1, 0.6, 0.8
+_POLL, _TRUSTED, _ABANDONED = 0.1, 0.6, 0.75
+
+
+async def leader(client: Client, namespace: str) -> str:
+    """Who leads, or nothing. This is for reports: it trusts the clocks, so it allows a minute extra."""
+    spec: Json = (await client.get(LEASES, namespace, NAME) or {}).get("spec") or {}
+    fresh = time.time() < parse_time(spec.get("renewTime")) + spec.get("leaseDurationSeconds", 0) + 60
+    return spec.get("holderIdentity", "") if fresh else ""
 
 
 class Lease:
@@ -53,7 +60,9 @@ class Lease:
             except (ApiError, TimeoutError) as error:
                 if getattr(error, "status", 0) != 409:
                     log.warning("Cannot renew or read the Lease: %s", str(error) or "no answer in time")
-            await asyncio.sleep(self.poll)
+            # A follower looks again at the very moment that the Lease would count as abandoned.
+            left = self._seen[1] + self._duration * _ABANDONED - time.monotonic()
+            await asyncio.sleep(left + 0.01 if 0 < left < self.poll else self.poll)
 
     async def release(self) -> None:
         """Lets another replica take over at once."""

@@ -3,6 +3,20 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 LEADER = Gauge("sidestep_leader", "1 on the replica that holds the Lease.")
+READY = Gauge("sidestep_ready", "1 while /readyz passes.")
+BUILD = Gauge("sidestep_build_info", "Always 1, with the running version as a label.", ["version"])
+OBJECTS = Gauge("sidestep_store_objects", "Objects that this replica holds in memory.", ["resource"])
+LISTINGS = Counter(
+    "sidestep_listings_total",
+    "Complete listings: one at the start, and one after each watch gap.",
+    ["resource"],
+)
+WATCH_AGE = Gauge("sidestep_watch_age_seconds", "Time since a watch was last opened.", ["resource"])
+WATCHES_STALLED = Gauge("sidestep_watches_stalled", "Watches that make /healthz fail.")
+CERTIFICATE_EXPIRY = Gauge(
+    "sidestep_certificate_expiry_timestamp_seconds",
+    "When the certificate that this replica serves expires; 0 if it serves none.",
+)
 PAUSED = Gauge("sidestep_paused", "1 while `sidestep pause` is in force.")
 WRITES = Counter(
     "sidestep_writes_total",

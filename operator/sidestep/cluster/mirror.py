@@ -2,6 +2,7 @@
 
 import time
 
+from sidestep.cluster.metrics import LISTINGS, OBJECTS, WATCH_AGE
 from sidestep.cluster.sources import Source
 from sidestep.model.record import Json
 from sidestep.model.store import Store
@@ -19,6 +20,8 @@ class Mirror:
         self._table = store.table(source.kind)
         self._seen: set[str] = set()
         self._listed_version = 0
+        OBJECTS.labels(source.resource.plural).set_function(lambda: len(self._table))
+        WATCH_AGE.labels(source.resource.plural).set_function(lambda: time.monotonic() - self.heard_at)
 
     def on_page(self, page: Json, *, first: bool) -> None:
         """After the last page, drops what was deleted while nobody was watching."""
@@ -35,6 +38,7 @@ class Mirror:
             self._table.remove(uid)
         self._seen = set()
         self.complete = True
+        LISTINGS.labels(self.source.resource.plural).inc()
 
     def on_event(self, kind: str | None, body: Json) -> None:
         meta = body["metadata"]

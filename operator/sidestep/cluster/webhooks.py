@@ -1,6 +1,7 @@
 """Our webhook configurations: what they match, and keeping their CA bundle right."""
 
 import base64
+from collections.abc import Mapping
 
 from sidestep.cluster.client import Client
 from sidestep.cluster.resources import MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, Resource
@@ -10,6 +11,9 @@ NAME = "sidestep"
 STEER_PATH = "/steer"
 QUOTA_PATH = "/quota"
 TIMEOUT_SECONDS = 2
+CONFIGURATIONS = (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
+# On a dry-run pod, the webhook answers by setting this annotation. `doctor` learns that it is reached.
+PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
 
 
 def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
@@ -63,9 +67,32 @@ async def register(client: Client, own_namespace: str, url: str, bundle: bytes) 
         current = await client.get(resource, "", NAME)
         if current is None:
             await client.create(resource, {"metadata": {"name": NAME}, "webhooks": webhooks})
-        elif [hook["clientConfig"] for hook in current.get("webhooks") or ()] != [target]:
+        elif [hook["clientConfig"].get("url") for hook in current.get("webhooks") or ()] != [url + path]:
             version = {"resourceVersion": current["metadata"]["resourceVersion"]}
             await client.patch(resource, "", NAME, {"metadata": version, "webhooks": webhooks})
+
+
+async def configurations(client: Client) -> dict[Resource, Json]:
+    """Those of ours that exist."""
+    found = {resource: await client.get(resource, "", NAME) for resource in CONFIGURATIONS}
+    return {resource: body for resource, body in found.items() if body}
+
+
+async def publish(client: Client, current: Mapping[Resource, Json], bundle: bytes) -> bool:
+    """Sets `caBundle` and nothing else, since the rest is the installer's. False if it was right already."""
+    wanted, changed = base64.b64encode(bundle).decode(), False
+    for resource, body in current.items():
+        patch = [
+            {"op": "add", "path": f"/webhooks/{index}/clientConfig/caBundle", "value": wanted}
+            for index, hook in enumerate(body.get("webhooks") or ())
+            if hook["clientConfig"].get("caBundle") != wanted
+        ]
+        if patch:
+            version = body["metadata"]["resourceVersion"]
+            unchanged = {"op": "replace", "path": "/metadata/resourceVersion", "value": version}
+            await client.patch(resource, "", NAME, [unchanged, *patch])
+            changed = True
+    return changed
 
 
 async def steering_registered(client: Client) -> bool:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -17,10 +18,36 @@ class KeyPair(NamedTuple):
     certificate: bytes
     key: bytes
 
+    @property
+    def expires_at(self) -> float:
+        return x509.load_pem_x509_certificate(self.certificate).not_valid_after_utc.timestamp()
 
-def self_signed(hosts: Sequence[str], lifetime: float) -> KeyPair:
+    @property
+    def hosts(self) -> frozenset[str]:
+        extensions = x509.load_pem_x509_certificate(self.certificate).extensions
+        names = (e.value for e in extensions if isinstance(e.value, x509.SubjectAlternativeName))
+        return frozenset(str(name.value) for group in names for name in group)
+
+    def covers(self, hosts: Sequence[str]) -> bool:
+        return {str(_general_name(host).value) for host in hosts} <= self.hosts
+
+
+def checked_pair(certificate: bytes, key: bytes) -> KeyPair | None:
+    """None unless both parse and belong together."""
+    try:
+        public = x509.load_pem_x509_certificate(certificate).public_key()
+        matches = serialization.load_pem_private_key(key, None).public_key() == public
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        return None
+    return KeyPair(certificate, key) if matches else None
+
+
+def self_signed(hosts: Sequence[str], lifetime: float, at: float | None = None) -> KeyPair:
     key = ec.generate_private_key(ec.SECP256R1())
-    serial, now = x509.random_serial_number(), datetime.now(UTC)
+    serial, now = (
+        x509.random_serial_number(),
+        datetime.now(UTC) if at is None else datetime.fromtimestamp(at, UTC),
+    )
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"sidestep-{serial:x}")])
     certificate = (
         x509.CertificateBuilder()

@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import gc
 import logging
+import signal
 import time
+from importlib.metadata import version
 
 from sidestep.cluster import resources, sources
 from sidestep.cluster.client import Client, connect
 from sidestep.cluster.lease import Lease
-from sidestep.cluster.metrics import LEADER, PAUSED
+from sidestep.cluster.metrics import BUILD, LEADER, PAUSED, READY, WATCHES_STALLED
 from sidestep.cluster.owners import Owners
 from sidestep.cluster.pause import paused_until
 from sidestep.cluster.writer import Writer
 from sidestep.handlers import capacity, claims, quota, steering
 from sidestep.handlers.options import Options
 from sidestep.handlers.runtime import Loop, Runtime, every, supervised
-from sidestep.handlers.servers import listening, serving_webhooks, status_app
+from sidestep.handlers.servers import listening, status_app
 from sidestep.handlers.watches import Watches
+from sidestep.handlers.webhook_server import WebhookServer
+from sidestep.model.errors import SidestepError
 from sidestep.model.store import Store
 
 log = logging.getLogger(__name__)
@@ -26,23 +30,55 @@ FEATURES = (steering.install, claims.install, capacity.install, quota.install)
 
 
 async def run_operator(options: Options) -> None:
+    """Returns after SIGTERM or SIGINT."""
     # Decoding makes many short-lived containers and no cycles, so frequent collections find nothing.
     gc.set_threshold(50_000, 20, 100)
-    async with connect(options.kubeconfig, options.context) as client, contextlib.AsyncExitStack() as stack:
+    stop = asyncio.Event()
+    # As PID 1 of a container, a process ignores the signals that it has no handler for.
+    _stop_on_signals(stop)
+    async with connect(options.kubeconfig, options.context) as client:
         runtime = await _assemble(options, client)
-        watches = Watches(runtime)
-        status = status_app(stalled=watches.stalled, ready=runtime.synced.is_set)
+        watches, webhooks = Watches(runtime), WebhookServer(runtime)
+
+        def ready() -> bool:
+            return runtime.synced.is_set() and webhooks.ready and not stop.is_set()
+
+        READY.set_function(ready)
+        WATCHES_STALLED.set_function(lambda: len(watches.stalled()))
+        status = status_app(stalled=watches.stalled, ready=ready)
         host = None if client.credentials.in_cluster else "127.0.0.1"
-        await stack.enter_async_context(listening(status, host, options.status_port, "--status-port"))
-        await stack.enter_async_context(serving_webhooks(runtime))
-        stack.push_async_callback(runtime.lease.release)
+        async with listening(status, host, options.status_port, "--status-port"):
+            await _serve(runtime, watches, webhooks, stop)
+
+
+async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, stop: asyncio.Event) -> None:
+    """Stops in order: the writes, the Lease, the webhooks, and last the watches that they answer from."""
+    async with contextlib.AsyncExitStack() as last, webhooks.serving():
+        stopped = asyncio.create_task(stop.wait())
         loops = asyncio.create_task(_run_loops(runtime))
-        stack.push_async_callback(_cancel, loops)
-        await watches.run()
+        watching = asyncio.create_task(watches.run(started=lambda: _stop_on_signals(stop)))
+        last.push_async_callback(_cancel, watching)
+        await asyncio.wait([stopped, watching], return_when=asyncio.FIRST_COMPLETED)
+        log.info("Stopping")
+        await _cancel(loops)
+        await runtime.lease.release()
+        if watching.done():
+            raise SidestepError(f"the watches have stopped: {watching.exception()!r}")
+        await asyncio.sleep(runtime.options.shutdown_delay)
+
+
+def _stop_on_signals(stop: asyncio.Event) -> None:
+    with contextlib.suppress(NotImplementedError):  # Windows
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
 
 async def _assemble(options: Options, client: Client) -> Runtime:
     await client.require(resources.DETOURS, resources.POLICIES)
+    if not await client.get(resources.NAMESPACES, "", options.namespace):
+        raise SidestepError(
+            f"Sidestep's own namespace {options.namespace} does not exist; create it, or set --namespace"
+        )
     store, lease = Store(mode=options.mode), Lease(client, options.namespace, options.lease_duration)
     runtime = Runtime(
         options=options,
@@ -58,6 +94,7 @@ async def _assemble(options: Options, client: Client) -> Runtime:
         store.paused_until = await paused_until(client, options.namespace)
 
     await read_pause()
+    BUILD.labels(version("sidestep")).set(1)
     LEADER.set_function(lambda: lease.held)
     PAUSED.set_function(lambda: store.paused_until > time.time())
     runtime.replica_loops.update(lease=lease.run, pause=every(1, read_pause), leader=lambda: _lead(runtime))

@@ -14,6 +14,10 @@ class Options:
     mode: Mode = Mode.ENFORCE
     status_port: int = 8081
     webhook_url: str | None = None
+    webhook_service: str | None = None
     webhook_port: int | None = None
+    external_certificate: bool = False
+    certificate_lifetime: float = 365 * 24 * 3600.0
+    shutdown_delay: float = 0.0
     lease_duration: float = 15.0
     watch_timeout: float = 60.0

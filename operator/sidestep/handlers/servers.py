@@ -1,20 +1,13 @@
-"""The two listeners: status over HTTP, and the webhooks over TLS."""
+"""Listening on a port, and the status pages."""
 
 import contextlib
 import os
 import ssl
-import tempfile
 from collections.abc import AsyncIterator, Callable
-from urllib.parse import urlsplit
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from sidestep.cluster import webhooks
-from sidestep.cluster.certificates import shared_certificate
-from sidestep.cluster.x509 import KeyPair
-from sidestep.handlers.admission import admission_app
-from sidestep.handlers.runtime import Runtime
 from sidestep.model.errors import SidestepError
 
 
@@ -50,26 +43,3 @@ def status_app(*, stalled: Callable[[], list[str]], ready: Callable[[], bool]) -
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
     return app
-
-
-@contextlib.asynccontextmanager
-async def serving_webhooks(runtime: Runtime) -> AsyncIterator[None]:
-    options = runtime.options
-    if not options.webhook_url:
-        yield
-        return
-    url = urlsplit(options.webhook_url)
-    pair = await shared_certificate(runtime.client, options.namespace, [url.hostname or ""])
-    app = admission_app(runtime.webhooks, runtime.synced)
-    async with listening(app, url.hostname, options.webhook_port or url.port or 443, "webhooks", _tls(pair)):
-        await webhooks.register(runtime.client, options.namespace, options.webhook_url, pair.certificate)
-        yield
-
-
-def _tls(pair: KeyPair) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(pair.certificate + pair.key)
-        file.flush()
-        context.load_cert_chain(file.name)
-    return context

@@ -8,8 +8,8 @@ shows when a listing is complete, what a watch gap has deleted, and whether a wa
 import asyncio
 import itertools
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import aiohttp
 import kopf
@@ -31,13 +31,26 @@ class Watches:
         oldest = time.monotonic() - 3 * self._runtime.options.watch_timeout
         return [str(mirror.source.resource) for mirror in self._mirrors.values() if mirror.heard_at < oldest]
 
-    async def run(self) -> None:
-        """Returns on SIGTERM or SIGINT."""
+    async def run(self, started: Callable[[], None]) -> None:
+        """`started` is called once kopf has set its signal handlers.
+
+        When this ends, kopf cancels every task that began after it.
+        """
         registry = kopf.OperatorRegistry()
         kopf.on.login(registry=registry)(self._login)
         for mirror in self._mirrors.values():
             _subscribe(registry, mirror)
-        await kopf.operator(registry=registry, settings=self._settings(), standalone=True, clusterwide=True)
+        earlier = asyncio.all_tasks()
+        tasks = await kopf.spawn_tasks(
+            registry=registry,
+            settings=self._settings(),
+            standalone=True,
+            clusterwide=True,
+            # kopf would look the user up, and a container's user has no entry in /etc/passwd.
+            identity=cast(Any, self._runtime.lease.identity),
+        )
+        started()
+        await kopf.run_tasks(tasks, ignored=earlier)
 
     def _settings(self) -> kopf.OperatorSettings:
         settings = kopf.OperatorSettings()

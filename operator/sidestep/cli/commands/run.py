@@ -1,6 +1,7 @@
 """`sidestep run`"""
 
 import asyncio
+import re
 import sys
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
         valid = (
             url.scheme == "https"
             and url.hostname
+            and url.hostname.isascii()
             and url.port != 0
             and value.rstrip("/").endswith(url.netloc)
         )
@@ -31,6 +33,12 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
     if not valid:
         raise click.BadParameter(f"{value!r} is not of the form https://HOST:PORT")
     return value.rstrip("/")
+
+
+def _dns_label(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", value):
+        raise click.BadParameter(f"{value[:80]!r} is not the name of a Service")
+    return value
 
 
 @click.command("run", context_settings={"auto_envvar_prefix": "SIDESTEP"})
@@ -47,7 +55,32 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
     metavar="https://HOST:PORT",
     help="Outside a cluster: listen there, and register the webhooks at that URL.",
 )
-@click.option("--webhook-port", type=_PORT, help="Listen on this port instead, as behind a proxy.")
+@click.option(
+    "--webhook-service",
+    callback=_dns_label,
+    metavar="NAME",
+    help="Inside a cluster: the Service in front of the webhooks. With neither flag, no webhook is served.",
+)
+@click.option(
+    "--webhook-port", type=_PORT, help="The port to listen on, if not the URL's, or 9443 for a Service."
+)
+@click.option(
+    "--external-certificate",
+    is_flag=True,
+    help="Only read the Secret sidestep-webhook, which cert-manager or the like keeps.",
+)
+@click.option(
+    "--certificate-lifetime",
+    type=options.Duration(20),
+    default="8760h",
+    help="Of the certificates that Sidestep makes. Each is replaced half way through.",
+)
+@click.option(
+    "--shutdown-delay",
+    type=options.Duration(0),
+    default="0s",
+    help="Keep answering webhooks this long after SIGTERM, while the Service drops this replica.",
+)
 @click.option(
     "--lease-duration", type=options.Duration(2), default="15s", help="The longest wait for a new leader."
 )
@@ -57,12 +90,15 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
     default="60s",
     help="Watches are reopened this often; /healthz fails after three times as long without one.",
 )
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="One record a line.")
 @click.option("-v", "--verbose", is_flag=True, help="Log debugging detail.")
-def command(*, verbose: bool, **settings: Any) -> None:
+def command(*, verbose: bool, log_format: str, **settings: Any) -> None:
     """Run the operator. Each flag is also a variable: --status-port is SIDESTEP_STATUS_PORT."""
+    if settings["webhook_url"] and settings["webhook_service"]:
+        raise click.UsageError("give either --webhook-url or --webhook-service, not both")
     from sidestep.handlers.app import run_operator  # kopf is slow to import, and `--help` has no need of it.
 
-    configure_logging(verbose=verbose)
+    configure_logging(verbose=verbose, as_json=log_format == "json")
     if sys.platform == "win32":
         asyncio.run(run_operator(Options(**settings)))
     else:

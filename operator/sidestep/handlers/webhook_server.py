@@ -1,0 +1,126 @@
+"""The TLS listener of the webhooks. A new certificate takes effect without closing anything."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+import tempfile
+from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
+
+from sidestep.cluster.certificates import Certificates, NotIssued
+from sidestep.cluster.client import ApiError
+from sidestep.cluster.metrics import CERTIFICATE_EXPIRY
+from sidestep.cluster.webhooks import PROBE, PROBE_ANSWER, STEER_PATH
+from sidestep.cluster.x509 import KeyPair
+from sidestep.handlers.admission import Answer, Reviewer, admission_app
+from sidestep.handlers.runtime import Runtime, supervised
+from sidestep.handlers.servers import listening
+from sidestep.model.record import Json
+
+log = logging.getLogger(__name__)
+
+SERVICE_PORT = 9443
+
+
+class WebhookServer:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._options = runtime.options
+        self._wanted = bool(self._options.webhook_url or self._options.webhook_service)
+        self._pair: KeyPair | None = None
+        self._context: ssl.SSLContext | None = None
+        self._waiting_for = ""
+
+    @property
+    def ready(self) -> bool:
+        return self._context is not None or not self._wanted
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        if not self._wanted:
+            log.info("Serving no webhooks: only gated pods are steered, and quota is not checked")
+            yield
+            return
+        runtime, options = self._runtime, self._options
+        name, host, port = self._address()
+        certificates = Certificates(
+            runtime.client,
+            options.namespace,
+            [name],
+            lifetime=options.certificate_lifetime,
+            url=options.webhook_url,
+        )
+        reviewers = {**runtime.webhooks, STEER_PATH: _answering_probes(runtime.webhooks[STEER_PATH])}
+        front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        front.sni_callback = self._choose
+        async with listening(admission_app(reviewers, runtime.synced), host, port, "webhooks", front):
+            await self._refresh(certificates)  # At the start, a missing right ends the process.
+            keeper = asyncio.create_task(supervised("certificates", lambda: self._keep(certificates)))
+            try:
+                yield
+            finally:
+                keeper.cancel()
+
+    def _address(self) -> tuple[str, str | None, int]:
+        """The name that the API server calls, then the host and port to listen on."""
+        options = self._options
+        if options.webhook_url:
+            url = urlsplit(options.webhook_url)
+            return url.hostname or "", url.hostname, options.webhook_port or url.port or 443
+        host = None if self._runtime.client.credentials.in_cluster else "127.0.0.1"
+        return (
+            f"{options.webhook_service}.{options.namespace}.svc",
+            host,
+            options.webhook_port or SERVICE_PORT,
+        )
+
+    def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> int | None:
+        if self._context is None:
+            return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
+        connection.context = self._context
+        return None
+
+    async def _keep(self, certificates: Certificates) -> None:
+        while True:
+            await asyncio.sleep(certificates.interval if self.ready else 1)
+            await self._refresh(certificates)
+
+    async def _refresh(self, certificates: Certificates) -> None:
+        step = certificates.read if self._options.external_certificate else certificates.keep
+        while True:
+            try:
+                pair = await step()
+                break
+            except NotIssued as error:
+                if str(error) != self._waiting_for:
+                    log.warning("Webhooks: %s", error)
+                self._waiting_for = str(error)
+                return
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+                await asyncio.sleep(0.1)  # Another replica was quicker; its result will do.
+        self._waiting_for = ""
+        if pair != self._pair:
+            self._context, self._pair = _tls(pair), pair
+            CERTIFICATE_EXPIRY.set(pair.expires_at)
+
+
+def _answering_probes(reviewer: Reviewer) -> Reviewer:
+    async def review(request: Json) -> Answer:
+        if request.get("dryRun") and PROBE in (request["object"]["metadata"].get("annotations") or ()):
+            path = "/metadata/annotations/" + PROBE.replace("/", "~1")
+            return Answer(patch=[{"op": "replace", "path": path, "value": PROBE_ANSWER}])
+        return await reviewer(request)
+
+    return review
+
+
+def _tls(pair: KeyPair) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with tempfile.NamedTemporaryFile() as file:  # The ssl module loads from files only.
+        file.write(pair.certificate + b"\n" + pair.key)
+        file.flush()
+        context.load_cert_chain(file.name)
+    return context
