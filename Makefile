@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 3
+IMAGE ?= localhost/sidestep:0.1.0
 
-.PHONY: demo test lint lab
+.PHONY: demo lab test test-nodes check-alerts lint generate check-generated image
 demo: .venv/.lab
 	@$(BIN)/sidestep demo
 
@@ -12,10 +13,27 @@ lab: .venv/.lab
 test: .venv/.dev
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
 
+# These two fetch Debian packages into the user's cache; the kubelets also need root.
+test-nodes: check-alerts
+	$(BIN)/python -m tests.nodes
+
+check-alerts: .venv/.dev
+	$(BIN)/python -m scripts.check_alerts
+
+generate: .venv/.dev
+	$(BIN)/python -m scripts.generate
+
+check-generated: .venv/.dev
+	$(BIN)/python -m scripts.generate --check
+
+image:
+	docker build --tag $(IMAGE) .
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy scripts
 	$(BIN)/lint-imports
 
 $(BIN)/pip:

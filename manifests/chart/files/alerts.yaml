@@ -1,0 +1,96 @@
+groups:
+  - name: sidestep
+    rules:
+      - alert: SidestepDown
+        expr: absent(sidestep_ready == 1)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No Sidestep replica is ready.
+          description: Pods start unsteered, but those with a Sidestep scheduling gate wait. Run `sidestep doctor`.
+      - alert: SidestepNoLeader
+        expr: sum(sidestep_leader) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No Sidestep replica holds the Lease.
+          description: Nothing is learned, evicted or ungated. The replicas' logs say why.
+      - alert: SidestepWatchStalled
+        expr: sidestep_watches_stalled > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A Sidestep replica has lost sight of the cluster.
+          description: "{{ $labels.instance }} cannot reopen a watch. Its /healthz names the resource."
+      - alert: SidestepWebhookFailing
+        expr: sum by (webhook) (rate(sidestep_webhook_failures_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A Sidestep webhook keeps failing.
+          description: "The {{ $labels.webhook }} webhook admits objects unchanged. The log has the cause."
+      - alert: SidestepWebhookSlow
+        expr: histogram_quantile(0.99, sum by (webhook, le) (rate(sidestep_webhook_duration_seconds_bucket[10m]))) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A Sidestep webhook is slow.
+          description: "The {{ $labels.webhook }} webhook holds up over 1% of requests for more than a second."
+      - alert: SidestepErrors
+        expr: sum by (loop) (rate(sidestep_errors_total[10m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Part of Sidestep keeps failing.
+          description: "The loop {{ $labels.loop }} has logged errors for half an hour."
+      - alert: SidestepCertificateExpiring
+        expr: min(sidestep_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 24 * 3600
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Sidestep's webhook certificate expires within a week.
+          description: It should have been replaced by now. Once it expires, the webhooks are skipped.
+      - alert: SidestepPaused
+        expr: max(sidestep_paused) == 1
+        for: 12h
+        labels: {severity: info}
+        annotations:
+          summary: Sidestep has been paused for 12 hours.
+          description: It only observes until `sidestep resume`.
+      - alert: SidestepSuspectNodes
+        expr: max(sidestep_nodes_suspect) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Ready nodes cannot start pods.
+          description: "Several workloads avoid {{ $value }} node(s), which need repair. `sidestep status -A` names them."
+      - alert: SidestepEvictionBlocked
+        expr: max by (reason) (sidestep_workloads_blocked{reason!="Observe"}) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: Stuck pods are not being moved.
+          description: "Evictions are held back by {{ $labels.reason }}. `sidestep explain` says more."
+      - alert: SidestepPolicyInvalid
+        expr: max(sidestep_policies_invalid) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A SidestepPolicy has a mistake.
+          description: Its last good settings apply. `sidestep doctor` names the mistake.
+      - alert: SidestepCapacityUnusable
+        expr: >-
+          sum(max by (state) (sidestep_capacity_nodes{state=~"NotReady|Suspect"}))
+          / sum(max by (state) (sidestep_capacity_nodes)) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over a fifth of the nodes are NotReady or suspect.
+          description: Their free capacity cannot be used. `sidestep capacity nodes` lists them.
+      - alert: SidestepClaimsStuck
+        expr: max by (reason) (sidestep_claim_findings{reason!="Idle"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: ResourceClaims have faults that are not being repaired.
+          description: "{{ $value }} claim(s) have the finding {{ $labels.reason }}. `sidestep claims -A` says what to do."

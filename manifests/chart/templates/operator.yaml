@@ -1,0 +1,127 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "sidestep.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels:
+      {{ include "sidestep.labels" . }}
+  template:
+    metadata:
+      labels:
+        {{ include "sidestep.labels" . }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      serviceAccountName: sidestep
+      # Service links would set SIDESTEP_* variables, which are read as flags.
+      enableServiceLinks: false
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{ toJson . }}
+      {{- end }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: {{ . }}
+                labelSelector:
+                  matchLabels:
+                    {{ include "sidestep.labels" $ }}
+            {{- end }}
+      # The user is the image's, so that platforms which assign their own can do so.
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: sidestep
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - run
+            {{- if .Values.webhooks.enabled }}
+            - --webhook-service=sidestep
+            - --webhook-port={{ .Values.webhooks.port }}
+            - --shutdown-delay=5s
+            {{- if .Values.certManager.enabled }}
+            - --external-certificate
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: SIDESTEP_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - {name: SIDESTEP_MODE, value: {{ .Values.mode }}}
+            - {name: SIDESTEP_LOG_FORMAT, value: {{ .Values.logFormat }}}
+          ports:
+            - {name: status, containerPort: 8081}
+            {{- if .Values.webhooks.enabled }}
+            - {name: webhooks, containerPort: {{ .Values.webhooks.port }}}
+            {{- end }}
+          startupProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: status}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        # The private key passes through here on its way into OpenSSL, so it stays off the disk.
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 8Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "sidestep.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{ include "sidestep.labels" . }}
+  ports:
+    - {name: status, port: 8081, targetPort: status}
+    {{- if .Values.webhooks.enabled }}
+    - {name: webhooks, port: 443, targetPort: webhooks}
+    {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "sidestep.metadata" . | nindent 2 }}
+spec:
+  # Neither a single replica nor a broken one may hold up a drain.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{ include "sidestep.labels" . }}

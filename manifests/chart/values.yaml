@@ -1,0 +1,55 @@
+image:
+  # No image is published: build one, and name it here.
+  repository: localhost/sidestep
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+replicas: 2
+# The strongest mode: enforce, observe or disabled.
+mode: enforce
+# text or json.
+logFormat: text
+# More flags for `sidestep run`.
+extraArgs: []
+
+# Render the Namespace too, with the restricted Pod Security level. For `helm template`.
+createNamespace: false
+# The CRDs are upgraded with the release, and kept when it is removed.
+installCRDs: true
+
+webhooks:
+  # Without them only pods with a scheduling gate are steered, and quota is not checked.
+  enabled: true
+  port: 9443
+  # Namespaces that the webhooks never see, besides kube-system and Sidestep's own.
+  excludeNamespaces: []
+
+certManager:
+  # Let cert-manager issue the certificate and inject caBundle.
+  enabled: false
+  # An issuer of yours, such as {kind: ClusterIssuer, name: internal}. Empty makes a private CA.
+  issuerRef: {}
+
+rbac:
+  # Allow patching nodes, which only a policy with `nodeMatch: Label` needs.
+  labelNodes: false
+  # Add Sidestep's namespaced kinds to the built-in view, edit and admin roles.
+  tenantRoles: true
+
+monitoring:
+  # A ServiceMonitor and a PrometheusRule, for the Prometheus operator.
+  prometheusOperator: false
+  # A ConfigMap that Grafana's dashboard sidecar picks up.
+  dashboard: false
+  # Labels by which your Prometheus selects these objects.
+  labels: {}
+
+# Memory grows with the number of pods, so there is no limit that suits every cluster.
+resources:
+  requests: {cpu: 100m, memory: 256Mi}
+priorityClassName: ""
+nodeSelector: {kubernetes.io/os: linux}
+tolerations: []
+podAnnotations: {}

@@ -1,0 +1,66 @@
+# For `promtool test rules`. Every alert fires on a sick installation, and none on a healthy one.
+rule_files: [../../manifests/chart/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: healthy, with one replica restarting and one passing error
+    interval: 1m
+    input_series:
+      - {series: 'sidestep_ready{instance="a"}', values: 1x800}
+      - {series: 'sidestep_ready{instance="b"}', values: 0x800}
+      - {series: 'sidestep_leader{instance="a"}', values: 1x800}
+      - {series: 'sidestep_leader{instance="b"}', values: 0x800}
+      - {series: sidestep_watches_stalled, values: 0x800}
+      - {series: sidestep_paused, values: 1x60 0x740}
+      - {series: 'sidestep_webhook_failures_total{webhook="steer"}', values: 0x5 1x795}
+      - {series: 'sidestep_errors_total{loop="lease"}', values: 0x5 1x795}
+      - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="0.1"}', values: 0+10x800}
+      - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="+Inf"}', values: 0+10x800}
+      - {series: 'sidestep_certificate_expiry_timestamp_seconds{instance="a"}', values: 9000000x800}
+      - {series: 'sidestep_certificate_expiry_timestamp_seconds{instance="b"}', values: 0x800}
+      - {series: sidestep_nodes_suspect, values: 0x800}
+      - {series: 'sidestep_workloads_blocked{reason="Observe"}', values: 3x800}
+      - {series: sidestep_policies_invalid, values: 0x800}
+      - {series: 'sidestep_capacity_nodes{state="Usable"}', values: 5x800}
+      - {series: 'sidestep_capacity_nodes{state="Cordoned"}', values: 4x800}
+      - {series: 'sidestep_capacity_nodes{state="NotReady"}', values: 1x800}
+      - {series: 'sidestep_claim_findings{reason="Idle"}', values: 2x800}
+    promql_expr_test:
+      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[13h])', eval_time: 13h, exp_samples: []}
+
+  - name: sick
+    interval: 1m
+    input_series:
+      - {series: sidestep_ready, values: 0x800}
+      - {series: sidestep_leader, values: 0x800}
+      - {series: sidestep_watches_stalled, values: 2x800}
+      - {series: sidestep_paused, values: 1x800}
+      - {series: 'sidestep_webhook_failures_total{webhook="steer"}', values: 0+1x800}
+      - {series: 'sidestep_errors_total{loop="lease"}', values: 0+1x800}
+      - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="1"}', values: 0+5x800}
+      - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="2"}', values: 0+10x800}
+      - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="+Inf"}', values: 0+10x800}
+      - {series: sidestep_certificate_expiry_timestamp_seconds, values: 90000x800}
+      - {series: sidestep_nodes_suspect, values: 1x800}
+      - {series: 'sidestep_workloads_blocked{reason="Other"}', values: 1x800}
+      - {series: sidestep_policies_invalid, values: 1x800}
+      - {series: 'sidestep_capacity_nodes{state="Usable"}', values: 7x800}
+      - {series: 'sidestep_capacity_nodes{state="Suspect"}', values: 1x800}
+      - {series: 'sidestep_capacity_nodes{state="NotReady"}', values: 2x800}
+      - {series: 'sidestep_claim_findings{reason="StaleReservation"}', values: 1x800}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 13h
+        exp_samples:
+          - {labels: '{alertname="SidestepDown"}', value: 1}
+          - {labels: '{alertname="SidestepNoLeader"}', value: 1}
+          - {labels: '{alertname="SidestepWatchStalled"}', value: 1}
+          - {labels: '{alertname="SidestepWebhookFailing"}', value: 1}
+          - {labels: '{alertname="SidestepWebhookSlow"}', value: 1}
+          - {labels: '{alertname="SidestepErrors"}', value: 1}
+          - {labels: '{alertname="SidestepCertificateExpiring"}', value: 1}
+          - {labels: '{alertname="SidestepPaused"}', value: 1}
+          - {labels: '{alertname="SidestepSuspectNodes"}', value: 1}
+          - {labels: '{alertname="SidestepEvictionBlocked"}', value: 1}
+          - {labels: '{alertname="SidestepPolicyInvalid"}', value: 1}
+          - {labels: '{alertname="SidestepCapacityUnusable"}', value: 1}
+          - {labels: '{alertname="SidestepClaimsStuck"}', value: 1}
