@@ -23,10 +23,11 @@ class ControlPlane:
         version: str = DEFAULT_VERSION,
         api_flags: Sequence[str] = (),
         controllers_off: Sequence[str] = (),
+        port: int | None = None,
     ) -> None:
         self.binaries = control_plane_binaries(version)
         self.processes = processes
-        self.port = free_port()
+        self.port = port or free_port()
         self.etcd_url = f"http://127.0.0.1:{free_port()}"
         self._api_flags = api_flags
         # Simulated nodes send no heartbeats, so the node lifecycle controller would evict their pods.
@@ -108,6 +109,11 @@ class ControlPlane:
             *self._api_flags,
         )
         self.processes.wait_for(lambda: self.api.answers("/readyz"), "the API server", *_COMPONENTS[:2])
+
+    def restart_api_server(self) -> None:
+        """Its watch cache starts anew, so a watch that has missed anything cannot resume."""
+        self.processes.kill("kube-apiserver")
+        self.start_api_server()
 
     def _start(self, name: str, *flags: str) -> None:
         # The user's ETCD_* or proxy variables have no business here.

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from sidestep.lab.debian import run
+from sidestep.lab.real_nodes import start_real_lab
+from tests.support.kube import Kube, eventually
+from tests.support.world import HOME, ROOT
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The node `good`, with Sidestep installed on it by the one documented command."""
+    with start_real_lab() as lab:
+        lab.add_node("good", images=[Path(os.environ["TEST_IMAGE"])])
+        run(
+            [
+                lab.plane.binaries / "kubectl",
+                f"--kubeconfig={lab.kubeconfig}",
+                "apply",
+                "-k",
+                ROOT / "manifests",
+            ]
+        )
+        home = Kube(lab.kubeconfig, HOME)
+
+        def ready():
+            containers = [c for pod in home.pods() for c in pod["status"].get("containerStatuses", ())]
+            assert all(container["restartCount"] < 2 for container in containers)
+            return [container["ready"] for container in containers] == [True, True]
+
+        try:
+            eventually(ready, 180)
+        except AssertionError:
+            print(*(event["message"] for event in home.list("Event")), lab.container_logs(HOME), sep="\n")
+            raise
+        yield lab
+
+
+@pytest.fixture
+def kube(cluster):
+    yield Kube(cluster.kubeconfig)
+    logs = cluster.container_logs(HOME)
+    print(logs[-8000:])
+    assert "Traceback" not in logs and "is forbidden: User" not in logs

@@ -1,0 +1,97 @@
+"""The shipped manifests on real kubelets. The tests share one cluster, and the last one takes it apart."""
+
+import json
+import urllib.request
+from pathlib import Path
+
+from sidestep.lab.real_nodes import SLEEPER
+from tests.support import build
+from tests.support.kube import eventually
+from tests.support.webhook import answered
+from tests.support.world import HOME, sidestep
+
+
+def sleepers(name, replicas):
+    return build.deployment(
+        name,
+        replicas,
+        build.STEER,
+        containers=[{"name": "app", "image": SLEEPER}],
+        terminationGracePeriodSeconds=1,
+    )
+
+
+def operator_processes():
+    """The `status` of each. This PID namespace holds nothing but the lab."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if b"/opt/sidestep/bin/sidestep" in (process / "cmdline").read_bytes():
+                lines = (process / "status").read_text().splitlines()
+                found.append(
+                    {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+                )
+        except OSError:
+            continue
+    return found
+
+
+def test_two_confined_replicas_run_with_in_cluster_credentials(cluster, kube):
+    pods = kube.pods(namespace=HOME)
+    lease = eventually(lambda: kube.get("Lease", "sidestep", HOME))
+    assert lease["spec"]["holderIdentity"].partition("_")[0] in {pod["metadata"]["name"] for pod in pods}
+    confinement = [(p["Uid"][0], int(p["CapEff"][0], 16), p["Seccomp"][0]) for p in operator_processes()]
+    assert confinement == [("65532", 0, "2")] * 2
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for pod in pods:
+        with direct.open(f"http://{pod['status']['podIP']}:8081/metrics", timeout=10) as response:
+            assert b"sidestep_ready 1.0" in response.read()
+
+    eventually(lambda: answered(kube))
+    result = sidestep("doctor", "-o", "json", kubeconfig=cluster.kubeconfig)
+    assert [check for check in json.loads(result.stdout)["checks"] if check["status"] != "ok"] == []
+    assert result.returncode == 0
+
+
+def test_a_rolling_restart_leaves_no_request_unanswered(kube):
+    old = {pod["metadata"]["uid"] for pod in kube.pods(namespace=HOME)}
+    eventually(lambda: answered(kube))
+    restart = {"spec": {"template": {"metadata": {"annotations": {"restarted": "now"}}}}}
+    kube.patch("Deployment", "sidestep", restart, HOME)
+
+    def replaced():
+        assert all(answered(kube) for _ in range(3))
+        return not old & {pod["metadata"]["uid"] for pod in kube.list("Pod", HOME)}
+
+    eventually(replaced, 180)
+
+
+def test_a_deployment_is_rescued_from_a_node_that_is_out_of_pod_ips(cluster, kube):
+    cluster.add_node("bad", pod_ips=1)
+    kube.create(sleepers("web", 6))
+    eventually(
+        lambda: any(
+            "no IP addresses available" in e["message"] for e in kube.events("FailedCreatePodSandBox")
+        )
+    )
+    assert len(kube.pods("web", "Running")) < 6
+
+    kube.create(build.policy(stuckAfter="5s"))
+    eventually(lambda: len(kube.pods("web", "Running")) == 6, 120)
+    assert sorted(pod["spec"]["nodeName"] for pod in kube.pods("web")) == ["bad", *["good"] * 5]
+    steered = [
+        p for p in kube.pods("web") if "sidestep.dev/avoided-nodes" in p["metadata"].get("annotations", {})
+    ]
+    assert steered
+    (detour,) = kube.list("Detour")
+    assert [node["name"] for node in detour["status"]["nodes"]] == ["bad"]
+
+
+def test_pods_start_with_every_replica_down(kube):
+    kube.patch("Deployment", "sidestep", {"spec": {"replicas": 0}}, HOME)
+    eventually(lambda: not kube.list("Pod", HOME))
+    assert kube.get("Lease", "sidestep", HOME)["spec"]["holderIdentity"] == ""
+    body = sleepers("alone", 2)
+    body["spec"]["template"]["spec"]["nodeSelector"] = {"kubernetes.io/hostname": "good"}
+    kube.create(body)
+    eventually(lambda: len(kube.pods("alone", "Running")) == 2)
