@@ -1,0 +1,75 @@
+import json
+
+from sidestep.lab.processes import free_port
+from tests.support import build
+from tests.support.kube import eventually
+from tests.support.world import HOME
+
+MUTATING = "MutatingWebhookConfiguration"
+
+
+def complaints(world):
+    result = world.cli("doctor", "-o", "json")
+    found = {
+        c["name"]: f"{c['status']}: {c['detail']}"
+        for c in json.loads(result.stdout)["checks"]
+        if c["status"] != "ok"
+    }
+    assert result.returncode == any(text.startswith("error") for text in found.values())
+    return found
+
+
+def set_field(kube, path, value):
+    kube.patch(MUTATING, "sidestep", [{"op": "replace", "path": f"/webhooks/0/{path}", "value": value}])
+
+
+def test_a_healthy_installation_and_each_way_to_break_its_webhook(world, kube):
+    operator = world.operator()
+    assert complaints(world) == {}
+    assert "served as resource.k8s.io/v1" in world.cli("doctor").stdout
+
+    set_field(kube, "clientConfig/url", f"https://127.0.0.1:{free_port()}/steer")
+    found = eventually(lambda: complaints(world))
+    assert list(found) == ["admission"] and "firewall" in found["admission"]
+
+    operator.process.terminate()
+    operator.process.wait()
+    kube.create(build.pod("waiting", schedulingGates=[{"name": "sidestep.dev/steer"}]))
+    set_field(kube, "clientConfig/caBundle", "")
+    set_field(kube, "failurePolicy", "Fail")
+    found = complaints(world)
+    assert "does not trust it" in found["certificate"]
+    assert "failurePolicy Fail" in found["webhooks"]
+    assert f"{world.namespace}/waiting" in found["gates"]
+    assert found["leader"].startswith("error")
+
+
+def test_a_pause_an_invalid_policy_and_karpenter(world, kube):
+    pools = {
+        "group": "karpenter.sh",
+        "scope": "Cluster",
+        "names": {"kind": "NodePool", "plural": "nodepools"},
+        "versions": [
+            {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
+        ],
+    }
+    kube.create(
+        {"kind": "CustomResourceDefinition", "metadata": {"name": "nodepools.karpenter.sh"}, "spec": pools}
+    )
+    try:
+        kube.create({"kind": "Lease", "metadata": {"name": "sidestep-pause", "namespace": HOME}})
+        kube.create(
+            build.policy("typo", rules=[{"name": "r", "match": {"message": "a{2,1}"}, "verdict": "Avoid"}])
+        )
+        found = eventually(lambda: "karpenter" in (all_found := complaints(world)) and all_found)
+        assert found["karpenter"].startswith("warning") and "nodeMatch: Label" in found["karpenter"]
+        assert "sidestep resume" in found["pause"]
+        assert "typo is invalid" in found["policies"]
+        assert found["webhooks"].startswith("warning: none")
+
+        kube.create(build.policy(nodeMatch="Label"))
+        found = complaints(world)
+        assert "karpenter" not in found and "may not patch nodes" in found["rights"]
+    finally:
+        kube.delete("CustomResourceDefinition", "nodepools.karpenter.sh")
+        eventually(lambda: not kube.get("CustomResourceDefinition", "nodepools.karpenter.sh"))

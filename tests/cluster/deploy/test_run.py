@@ -1,0 +1,39 @@
+import json
+import signal
+import socket
+
+import pytest
+
+from sidestep.lab.processes import free_port
+from tests.support.kube import eventually
+from tests.support.webhook import answered
+from tests.support.world import HOME
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--namespace=nowhere"], "namespace nowhere does not exist"),
+        (["--webhook-service=a", "--webhook-url=https://127.0.0.1:1"], "not both"),
+        (["--webhook-service=a/b"], "not the name of a Service"),
+        (["--webhook-service=a", "--webhook-port={taken}"], "for webhooks: Address already in use"),
+    ],
+)
+def test_a_bad_start_is_one_line(world, flags, cause):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.format(taken=taken.getsockname()[1]) for flag in flags]
+        result = world.cli("run", f"--status-port={free_port()}", *flags)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode and cause in line
+
+
+def test_on_sigterm_the_lease_is_released_and_webhooks_are_answered_to_the_end(world, kube):
+    operator = world.operator("--shutdown-delay=6s", "--log-format=json")
+    operator.process.send_signal(signal.SIGTERM)
+    eventually(lambda: kube.get("Lease", "sidestep", HOME)["spec"]["holderIdentity"] == "")
+    assert operator.fetch("/readyz")[0] == 503
+    assert answered(kube)
+    assert operator.process.wait(60) == 0
+    records = [json.loads(line) for line in operator.log.read_text().splitlines()]
+    assert {record["level"] for record in records} == {"info"}
+    assert records[-1]["message"] == "Stopping"

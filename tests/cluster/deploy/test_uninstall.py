@@ -1,0 +1,59 @@
+from tests.support import build
+from tests.support.kube import consistently, eventually
+from tests.support.world import HOME, WEBHOOK_KINDS, metric, token_of
+
+STEER, BACKOFF, THEIRS = (
+    {"name": name} for name in ("sidestep.dev/steer", "sidestep.dev/backoff", "example.com/wait")
+)
+
+
+def test_everything_of_ours_goes_and_nothing_else(world, kube):
+    world.allow_webhooks()
+    world.lab.add_node("n0", labels={"sidestep.dev/node": "1", "team": "a"})
+    kube.create(build.deployment("web", 2, schedulingGates=[STEER]))
+    kube.create(build.cron_job("nightly", schedulingGates=[STEER]))
+    kube.create(build.deployment("plain", 0, schedulingGates=[THEIRS]))
+    kube.create(build.pod("mixed", schedulingGates=[STEER, THEIRS, BACKOFF]))
+    eventually(lambda: len(kube.pods("web")) == 2)
+
+    def present():
+        gated = [pod for pod in kube.pods() if STEER in pod["spec"].get("schedulingGates", ())]
+        hooks = [kind for kind in WEBHOOK_KINDS if kube.get(kind, "sidestep")]
+        return len(gated), len(hooks), len(kube.list("Node", labelSelector="sidestep.dev/node"))
+
+    planned = world.cli("uninstall", "--dry-run")
+    assert planned.stdout.count("Would remove") == 6 and present() == (3, 2, 1)
+
+    result = world.cli("uninstall")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert sorted(result.stdout.splitlines()) == sorted(
+        planned.stdout.replace("Would remove", "Removed").splitlines()
+    )
+    assert present() == (0, 0, 0)
+    assert kube.get("Pod", "mixed")["spec"]["schedulingGates"] == [THEIRS]
+    assert kube.get("Node", "n0")["metadata"]["labels"]["team"] == "a"
+    templates = [line.strip() for line in result.stdout.splitlines() if line.startswith("  ")]
+    assert templates == [f"deployment/web in {world.namespace}", f"cronjob/nightly in {world.namespace}"]
+    assert not kube.get("Lease", "sidestep-pause", HOME)
+    eventually(lambda: len(kube.pods("web", "Running")) == 2)
+    assert "No webhooks, gates or node labels" in world.cli("uninstall").stdout
+
+
+def test_a_running_operator_is_paused_and_puts_nothing_back(world, kube):
+    operator = world.operator("--certificate-lifetime=20s", kubeconfig=world.lab.kubeconfig)
+    assert "would be paused" in world.cli("uninstall", "--dry-run").stdout
+    assert not kube.get("Lease", "sidestep-pause", HOME)
+    assert "is now paused" in world.cli("uninstall").stdout
+    eventually(lambda: metric(operator, "sidestep_paused"))
+    consistently(lambda: not any(kube.get(kind, "sidestep") for kind in WEBHOOK_KINDS), 2)
+
+
+def test_a_refusal_is_reported_and_does_not_stop_the_rest(world, kube):
+    """The operator's own account may patch pods, but not nodes."""
+    world.lab.add_node("n0", labels={"sidestep.dev/node": "1"})
+    kube.create(build.pod("waiting", schedulingGates=[BACKOFF]))
+    kubeconfig = world.lab.plane.write_kubeconfig("limited", token_of(kube, "sidestep", HOME))
+    result = world.cli("uninstall", kubeconfig=kubeconfig)
+    assert result.returncode == 1
+    assert "not finished: cannot remove the label sidestep.dev/node from node/n0" in result.stderr
+    assert "schedulingGates" not in kube.get("Pod", "waiting")["spec"]

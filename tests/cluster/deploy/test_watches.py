@@ -1,0 +1,63 @@
+import json
+
+from tests.support import build
+from tests.support.kube import eventually
+from tests.support.webhook import answered
+from tests.support.world import HOME, installed_lab, metric, token_of, world_in
+
+
+def held(operator):
+    return [metric(operator, "sidestep_store_objects", resource=name) for name in ("pods", "nodes")]
+
+
+def test_a_stall_an_api_server_restart_and_deletions_in_the_gap():
+    with installed_lab() as lab, world_in(lab) as world:
+        kube, link = world.kube, world.balancer(lab.plane.port)
+        world.nodes(2)
+        for name in ("kept", "lost"):
+            kube.create(build.pod(name, nodeName="n0"))
+        kubeconfig = lab.plane.write_kubeconfig("linked", token_of(kube, "sidestep", HOME), link.port)
+        operator = world.operator("--watch-timeout=2s", "--lease-duration=4s", kubeconfig=kubeconfig)
+        assert held(operator) == [2, 2]
+        eventually(lambda: operator.fetch("/healthz")[0] == 200)
+
+        link.backends = []
+        link.cut()
+        kube.delete("Pod", "lost", gracePeriodSeconds=0)
+        kube.delete("Node", "n1")
+        lab.plane.restart_api_server()
+        eventually(lambda: "pods" in operator.fetch("/healthz")[1])
+        assert operator.fetch("/healthz")[0] == 503
+        assert held(operator) == [2, 2] and not metric(operator, "sidestep_leader")
+
+        link.backends = [lab.plane.port]
+        eventually(lambda: held(operator) == [1, 1])
+        assert all(
+            metric(operator, "sidestep_listings_total", resource=name) > 1 for name in ("pods", "nodes")
+        )
+        eventually(lambda: operator.fetch("/healthz")[0] == 200 and metric(operator, "sidestep_leader"))
+        kube.create(build.pod("new"))
+        eventually(lambda: held(operator) == [2, 1] and answered(kube))
+
+
+def test_a_renewed_token_is_picked_up(world, kube, tmp_path):
+    anchor = {"apiVersion": "v1", "kind": "Secret", "name": "anchor"}
+    kube.create({"kind": "Secret", "metadata": {"name": "anchor", "namespace": HOME}})
+    request = {"spec": {"boundObjectRef": anchor}}
+    token = tmp_path / "token"
+    token.write_text(
+        kube.call("POST", kube.path("ServiceAccount", "sidestep", HOME, "token"), request)["status"]["token"]
+    )
+    config = json.loads(world.lab.kubeconfig.read_text())
+    config["users"][0]["user"] = {"tokenFile": str(token)}
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    operator = world.operator(
+        "--watch-timeout=1s", "--lease-duration=4s", kubeconfig=tmp_path / "kubeconfig", webhook=False
+    )
+
+    kube.delete("Secret", "anchor", HOME)  # The token dies with it.
+    eventually(lambda: not metric(operator, "sidestep_leader") and operator.fetch("/healthz")[0] == 503)
+    assert "does not accept these credentials" in operator.log.read_text()
+    token.write_text(token_of(kube, "sidestep", HOME))
+    world.nodes(1)
+    eventually(lambda: metric(operator, "sidestep_leader") and held(operator)[1] == 1)
