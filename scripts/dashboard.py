@@ -65,6 +65,11 @@ ROWS = {
         _rate("Repairs", "sidestep_claim_repairs_total", "reason"),
         _rate("Repairs abandoned", "sidestep_claim_repairs_abandoned_total", "cause"),
     ],
+    "Quota": [
+        _rate("Workloads judged", "sidestep_quota_verdicts_total", "verdict"),
+        _level("Reservations", "sidestep_quota_reservations"),
+        _rate("Admitted without a reservation", "sidestep_quota_unreserved_total"),
+    ],
     "Operator": [
         _rate("Webhook requests", "sidestep_webhook_requests_total", "webhook"),
         Panel("Webhook latency, p99", f"histogram_quantile(0.99, {_LATENCY})", "{{webhook}}", "s"),

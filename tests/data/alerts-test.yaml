@@ -24,6 +24,7 @@ tests:
       - {series: 'sidestep_capacity_nodes{state="Cordoned"}', values: 4x800}
       - {series: 'sidestep_capacity_nodes{state="NotReady"}', values: 1x800}
       - {series: 'sidestep_claim_findings{reason="Idle"}', values: 2x800}
+      - {series: sidestep_quota_unreserved_total, values: 0x5 1x795}
     promql_expr_test:
       - {expr: 'max_over_time(ALERTS{alertstate="firing"}[13h])', eval_time: 13h, exp_samples: []}
 
@@ -47,6 +48,7 @@ tests:
       - {series: 'sidestep_capacity_nodes{state="Suspect"}', values: 1x800}
       - {series: 'sidestep_capacity_nodes{state="NotReady"}', values: 2x800}
       - {series: 'sidestep_claim_findings{reason="StaleReservation"}', values: 1x800}
+      - {series: sidestep_quota_unreserved_total, values: 0+1x800}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 13h
@@ -64,3 +66,4 @@ tests:
           - {labels: '{alertname="SidestepPolicyInvalid"}', value: 1}
           - {labels: '{alertname="SidestepCapacityUnusable"}', value: 1}
           - {labels: '{alertname="SidestepClaimsStuck"}', value: 1}
+          - {labels: '{alertname="SidestepQuotaUnreserved"}', value: 1}

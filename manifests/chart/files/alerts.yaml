@@ -65,7 +65,7 @@ groups:
           summary: Ready nodes cannot start pods.
           description: "Several workloads avoid {{ $value }} node(s), which need repair. `sidestep status -A` names them."
       - alert: SidestepEvictionBlocked
-        expr: max by (reason) (sidestep_workloads_blocked{reason!="Observe"}) > 0
+        expr: max by (reason) (sidestep_workloads_blocked{reason!~"Observe|EvictionDisabled"}) > 0
         for: 1h
         labels: {severity: info}
         annotations:
@@ -94,3 +94,10 @@ groups:
         annotations:
           summary: ResourceClaims have faults that are not being repaired.
           description: "{{ $value }} claim(s) have the finding {{ $labels.reason }}. `sidestep claims -A` says what to do."
+      - alert: SidestepQuotaUnreserved
+        expr: sum(rate(sidestep_quota_unreserved_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Workloads are admitted without reserving their quota.
+          description: A QuotaLedger is full or cannot be written, so two workloads may take the same room.

@@ -34,19 +34,24 @@ data: {sidestep.json: '{"panels":[{"gridPos":{"h":1,"w":24,"x":0,"y":0},"id":1,"
     by (reason) (sidestep_claim_findings)","legendFormat":"{{reason}}","refId":"A"}],"title":"Claims with a finding","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":40},"id":24,"options":{},"targets":[{"expr":"sum
     by (reason) (rate(sidestep_claim_repairs_total[$__rate_interval]))","legendFormat":"{{reason}}","refId":"A"}],"title":"Repairs","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":40},"id":25,"options":{},"targets":[{"expr":"sum
     by (cause) (rate(sidestep_claim_repairs_abandoned_total[$__rate_interval]))","legendFormat":"{{cause}}","refId":"A"}],"title":"Repairs
-    abandoned","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":48},"id":26,"title":"Operator","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":49},"id":27,"options":{},"targets":[{"expr":"sum
+    abandoned","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":48},"id":26,"title":"Quota","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":49},"id":27,"options":{},"targets":[{"expr":"sum
+    by (verdict) (rate(sidestep_quota_verdicts_total[$__rate_interval]))","legendFormat":"{{verdict}}","refId":"A"}],"title":"Workloads
+    judged","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":49},"id":28,"options":{},"targets":[{"expr":"max
+    by () (sidestep_quota_reservations)","legendFormat":"Reservations","refId":"A"}],"title":"Reservations","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":49},"id":29,"options":{},"targets":[{"expr":"sum
+    by () (rate(sidestep_quota_unreserved_total[$__rate_interval]))","legendFormat":"Admitted without a reservation","refId":"A"}],"title":"Admitted
+    without a reservation","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":57},"id":30,"title":"Operator","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":58},"id":31,"options":{},"targets":[{"expr":"sum
     by (webhook) (rate(sidestep_webhook_requests_total[$__rate_interval]))","legendFormat":"{{webhook}}","refId":"A"}],"title":"Webhook
-    requests","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":49},"id":28,"options":{},"targets":[{"expr":"histogram_quantile(0.99,
+    requests","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":58},"id":32,"options":{},"targets":[{"expr":"histogram_quantile(0.99,
     sum by (webhook, le) (rate(sidestep_webhook_duration_seconds_bucket[$__rate_interval])))","legendFormat":"{{webhook}}","refId":"A"}],"title":"Webhook
-    latency, p99","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":49},"id":29,"options":{},"targets":[{"expr":"sum
+    latency, p99","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":58},"id":33,"options":{},"targets":[{"expr":"sum
     by (webhook) (rate(sidestep_webhook_failures_total[$__rate_interval]))","legendFormat":"{{webhook}}","refId":"A"}],"title":"Admitted
-    unchanged after a failure","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":49},"id":30,"options":{},"targets":[{"expr":"sum
+    unchanged after a failure","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":58},"id":34,"options":{},"targets":[{"expr":"sum
     by (verb, resource, result) (rate(sidestep_writes_total[$__rate_interval]))","legendFormat":"{{verb}} {{resource}}
-    {{result}}","refId":"A"}],"title":"Writes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":57},"id":31,"options":{},"targets":[{"expr":"sum
-    by (loop) (rate(sidestep_errors_total[$__rate_interval]))","legendFormat":"{{loop}}","refId":"A"}],"title":"Errors","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":57},"id":32,"options":{},"targets":[{"expr":"max
+    {{result}}","refId":"A"}],"title":"Writes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":66},"id":35,"options":{},"targets":[{"expr":"sum
+    by (loop) (rate(sidestep_errors_total[$__rate_interval]))","legendFormat":"{{loop}}","refId":"A"}],"title":"Errors","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":66},"id":36,"options":{},"targets":[{"expr":"max
     by (resource) (sidestep_watch_age_seconds)","legendFormat":"{{resource}}","refId":"A"}],"title":"Time since
-    a watch was opened","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":57},"id":33,"options":{},"targets":[{"expr":"max
-    by (resource) (sidestep_store_objects)","legendFormat":"{{resource}}","refId":"A"}],"title":"Objects in memory","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bytes"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":57},"id":34,"options":{},"targets":[{"expr":"process_resident_memory_bytes
+    a watch was opened","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":66},"id":37,"options":{},"targets":[{"expr":"max
+    by (resource) (sidestep_store_objects)","legendFormat":"{{resource}}","refId":"A"}],"title":"Objects in memory","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bytes"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":66},"id":38,"options":{},"targets":[{"expr":"process_resident_memory_bytes
     and on (job, instance) sidestep_build_info","legendFormat":"{{instance}}","refId":"A"}],"title":"Memory","type":"timeseries"}],"refresh":"1m","schemaVersion":39,"templating":{"list":[{"label":"Data
     source","name":"source","query":"prometheus","type":"datasource"}]},"time":{"from":"now-6h","to":"now"},"title":"Sidestep","uid":"sidestep"}'}
 ---
@@ -116,7 +121,7 @@ spec:
       annotations: {summary: Ready nodes cannot start pods., description: 'Several workloads avoid {{ $value }}
           node(s), which need repair. `sidestep status -A` names them.'}
     - alert: SidestepEvictionBlocked
-      expr: max by (reason) (sidestep_workloads_blocked{reason!="Observe"}) > 0
+      expr: max by (reason) (sidestep_workloads_blocked{reason!~"Observe|EvictionDisabled"}) > 0
       for: 1h
       labels: {severity: info}
       annotations: {summary: Stuck pods are not being moved., description: 'Evictions are held back by {{ $labels.reason
@@ -140,6 +145,12 @@ spec:
       labels: {severity: warning}
       annotations: {summary: ResourceClaims have faults that are not being repaired., description: '{{ $value }}
           claim(s) have the finding {{ $labels.reason }}. `sidestep claims -A` says what to do.'}
+    - alert: SidestepQuotaUnreserved
+      expr: sum(rate(sidestep_quota_unreserved_total[10m])) > 0
+      for: 15m
+      labels: {severity: warning}
+      annotations: {summary: Workloads are admitted without reserving their quota., description: 'A QuotaLedger
+          is full or cannot be written, so two workloads may take the same room.'}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
