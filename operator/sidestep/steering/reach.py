@@ -38,9 +38,8 @@ def reach_of(pod: Pod, failed_on: list[str], store: Store) -> Reach:
             selectors.append(claim.reach)
         else:
             needs_device = True
-    # A DeviceClass selects by CEL, which only the scheduler evaluates; the driver is the nearest guide.
-    drivers = {s.driver for node in failed_on for s in store.slices_by_node[node]} if needs_device else set()
-    return Reach(tuple(selector for selector in selectors if selector is not None), frozenset(drivers))
+    drivers = _likely_driver(pod, failed_on, store) if needs_device else frozenset()
+    return Reach(tuple(selector for selector in selectors if selector is not None), drivers)
 
 
 def _volume_reach(pod: Pod, name: str, store: Store) -> list[NodeSelector] | None:
@@ -72,3 +71,27 @@ def _held_by_others(claim: Claim, pod: Pod, store: Store) -> bool:
         or (consumer.uid != pod.uid and (holder := store.pods.get(consumer.uid)) and holder.live)
         for consumer in claim.consumers
     )
+
+
+def _likely_driver(pod: Pod, failed_on: list[str], store: Store) -> frozenset[str]:
+    """A DeviceClass selects by CEL, which only the scheduler evaluates; the driver is the nearest guide.
+
+    It is one that all the nodes where the pod's kind was placed offer. Of several, the rarest is the
+    safe guess: nodes that have only a NIC driver are no way out for a pod that may want the GPU.
+    """
+    offers = {node: {s.driver for s in store.slices_by_node[node]} for node in failed_on}
+    # The kubelet removes a dead driver's slices, and a pod stuck there must still be able to leave.
+    if pod.node and not offers.get(pod.node, True):
+        return frozenset()
+    offered = [drivers for drivers in offers.values() if drivers]
+    candidates = set.intersection(*offered) if offered else set()
+    if not candidates:
+        return frozenset().union(*offered)
+    return frozenset({min(candidates, key=lambda driver: (len(_nodes_offering(driver, store)), driver))})
+
+
+def _nodes_offering(driver: str, store: Store) -> frozenset[str]:
+    key = ("driver", driver)
+    if key not in store.node_queries:
+        store.node_queries[key] = frozenset(s.node for s in store.slices if s.driver == driver)
+    return store.node_queries[key]
