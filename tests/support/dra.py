@@ -7,7 +7,7 @@ import pytest
 from sidestep.lab.gpus import Gpus
 from tests.support import build
 from tests.support.kube import eventually
-from tests.support.world import installed_lab
+from tests.support.world import HOME, installed_lab
 
 MODE = "sidestep.dev/resource-claims"
 ENFORCE = {MODE: "enforce"}
@@ -46,6 +46,17 @@ class Dra:
         self.world = world
         self.kube = world.kube
         self.gpus = Gpus(world.lab.api)
+        # For the finalizer; the shipped ClusterRole does not have this yet.
+        self.grant({"name": "sidestep", "namespace": HOME}, ["patch"], "resourceclaims")
+
+    def grant(self, account, verbs, *resources):
+        """Gives a ServiceAccount these rights in the test's namespace."""
+        meta = {"name": account["name"]}
+        rule = {"apiGroups": ["", "resource.k8s.io"], "resources": resources, "verbs": verbs}
+        self.kube.create({"kind": "Role", "metadata": meta, "rules": [rule]})
+        role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", **meta}
+        subjects = [{"kind": "ServiceAccount", **account}]
+        self.kube.create({"kind": "RoleBinding", "metadata": meta, "roleRef": role, "subjects": subjects})
 
     def nodes(self, count, gpus=1, **broken):
         self.world.nodes(count, **broken)

@@ -47,11 +47,18 @@ def plan_repair(
     unused = (Reason.PINNED, Reason.STUCK_DELETING, *([Reason.IDLE] if release_idle else []))
     for finding in findings:
         if finding.key in due and finding.reason in unused:
-            # On a claim that lives on, the finalizer stays, as when the scheduler deallocates: taking it off
-            # would race with the next allocation, and the controller manager does so on deletion.
             step = reservations.deallocate if claim.allocated else reservations.unprotect
             return Repair(before=claim, after=step(claim), findings=(finding,))
     return None
+
+
+def plan_unprotect(claim: Claim) -> Repair | None:
+    """The write that follows a deallocation, since a status write cannot touch finalizers.
+
+    Left on, the finalizer would block a later deletion: the controller manager of 1.32 never notices one.
+    """
+    after = reservations.unprotect(claim)
+    return Repair(before=claim, after=after, findings=()) if after != claim else None
 
 
 def _of_reservations(situation: Situation, findings: list[Finding], due: Collection[Key]) -> Repair | None:

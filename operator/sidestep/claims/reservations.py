@@ -72,7 +72,7 @@ def deallocate(claim: Claim) -> Claim:
 
 
 def unprotect(claim: Claim) -> Claim:
-    """Lets a deletion finish. Unchanged while there are devices to protect; other finalizers stay."""
-    if claim.allocated or not claim.deleting:
+    """Unchanged while there are devices to protect. Other finalizers stay."""
+    if claim.allocated:
         return claim
     return replace(claim, finalizers=tuple(name for name in claim.finalizers if name != DELETE_PROTECTION))

@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
+from sidestep.lab.gpus import DRIVER
 from tests.support import build
-from tests.support.dra import QUEUE, Dra, consumer
+from tests.support.dra import QUEUE, Dra, ghost
 from tests.support.kube import eventually
+from tests.support.steering import LIKES_N0, avoided, running
 from tests.support.world import installed_lab, world_in
 
 BETAS = "resource.k8s.io/v1beta2=true,resource.k8s.io/v1beta1=true"
@@ -21,18 +25,24 @@ def claim_watches(world):
     }
 
 
-def test_only_the_newest_version_is_watched():
-    with installed_lab(api_flags=[f"--runtime-config={BETAS}"]) as lab, world_in(lab) as world:
-        dra = Dra(world)
-        dra.nodes(1)
+@pytest.mark.parametrize(("newest", "with_v1"), [("v1", "true"), ("v1beta2", "false")])
+def test_only_the_newest_version_is_watched(newest, with_v1):
+    flags = [f"--runtime-config=resource.k8s.io/v1={with_v1},{BETAS}"]
+    with installed_lab(api_flags=flags) as lab, world_in(lab) as world:
+        dra, api = Dra(world), lab.api
         dra.policy()
         dra.opt_in()
-        dra.reserve("job", consumer(dra.run("job")), QUEUE)
-        dra.vanish("job")
-        before = claim_watches(world)
+        # By hand, since this scheduler knows only v1.
+        meta = {"name": "job", "namespace": world.namespace}
+        api.create(dra.gpus.claims, {"metadata": meta, "spec": dra.gpus.claim_spec()})
+        device = {"request": "gpu", "driver": DRIVER, "pool": "n0", "device": "gpu-0"}
+        status = {"allocation": {"devices": {"results": [device]}}, "reservedFor": [ghost("job"), QUEUE]}
+        api.request("PATCH", dra.gpus.claims.path(world.namespace, "job", "status"), {"status": status})
+        before = claim_watches(world).get(newest, 0)
+
         dra.operator()
         eventually(lambda: dra.holders("job") == ["batch"])
-        eventually(lambda: claim_watches(world) == {"v1": before["v1"] + 1})
+        eventually(lambda: claim_watches(world) == {newest: before + 1})
 
 
 def restart_scheduler_without_dra(lab):
@@ -49,10 +59,11 @@ def test_without_dra_the_rest_of_the_operator_works():
         kube = world.kube
         assert not kube.serves("ResourceClaim")
         restart_scheduler_without_dra(lab)
-        world.nodes(2)
+        world.nodes(2, n0="reject")
         world.operator()
         result = world.cli("claims", "-A", "-o", "json")
         assert (result.returncode, json.loads(result.stdout)) == (0, {"items": []})
         assert "does not serve DRA" in result.stderr
-        kube.create(build.deployment("web", 2, build.STEER))
-        eventually(lambda: len(kube.pods("web", "Running")) == 2)
+        kube.create(build.deployment("web", 2, build.STEER, affinity=LIKES_N0))
+        assert {pod["spec"]["nodeName"] for pod in running(kube, "web", 2)} == {"n1"}
+        assert avoided(kube) == ["n0"]

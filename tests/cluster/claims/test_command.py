@@ -46,11 +46,7 @@ def test_claims_are_listed_with_devices_nodes_holders_and_findings(dra, world, k
 def test_a_user_who_may_not_list_nodes_gets_no_false_findings(dra, world, kube):
     dra.nodes(1)
     dra.run("train")
-    rule = {"apiGroups": ["", "resource.k8s.io"], "resources": ["pods", "resourceclaims"], "verbs": ["list"]}
-    kube.create({"kind": "Role", "metadata": {"name": "user"}, "rules": [rule]})
-    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "user"}
-    account = {"kind": "ServiceAccount", "name": "default"}
-    kube.create({"kind": "RoleBinding", "metadata": {"name": "user"}, "roleRef": role, "subjects": [account]})
+    dra.grant({"name": "default"}, ["list"], "pods", "resourceclaims")
     kubeconfig = world.lab.plane.write_kubeconfig("claims-user", token_of(kube, "default"))
 
     result = world.cli("claims", "-n", world.namespace, "-o", "json", kubeconfig=kubeconfig)

@@ -66,7 +66,7 @@ def test_an_unreserved_claim_is_freed_from_a_bad_node_but_otherwise_only_with_re
     kube.patch("SidestepPolicy", "default", {"spec": {"resourceClaims": {"releaseIdle": True}}})
     dra.reported()
     assert not dra.allocated("idle")
-    # The finalizer that stays behind keeps the claim neither from being used nor from being deleted.
+    # Such claims can be used again, and deleted.
     dra.run("again", "idle")
     kube.delete("ResourceClaim", "orphan")
     eventually(lambda: not kube.get("ResourceClaim", "orphan"))

@@ -14,7 +14,7 @@ from tests.support.dra import (
     using,
 )
 from tests.support.kube import eventually
-from tests.support.world import HOME, metric
+from tests.support.world import metric
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +57,9 @@ def test_stale_reservations_are_reported_in_observe_and_removed_in_enforce(dra, 
     assert [dra.status(name) for name in ("gone", "finished", "reborn")] == [{}, {}, {}]
     assert dra.holders("shared") == ["survivor"] and dra.allocated("shared")
     eventually(lambda: dra.events("Deallocated") == ["finished", "gone", "reborn"])
-    # One write each: the allocation went with the last reservation.
-    assert metric(operator, "sidestep_writes_total", resource="resourceclaims") == 4
+    # The allocation went with the last reservation: one write each, and three for the finalizers.
+    assert metric(operator, "sidestep_writes_total", resource="resourceclaims") == 4 + 3
+    assert "finalizers" not in kube.get("ResourceClaim", "gone")["metadata"]
     assert metric(operator, "sidestep_claim_repairs_total", reason="StaleReservation") == 4
     assert metric(operator, "sidestep_claim_findings") == 0
 
@@ -96,8 +97,7 @@ def test_a_bound_pod_gets_its_missing_reservation_unless_kubernetes_would_refuse
 
 
 def test_a_deleted_claim_whose_pod_has_vanished_finishes_deleting(dra, kube):
-    allow_finalizer_removal(kube)
-    dra.nodes(1, gpus=2)
+    dra.nodes(1, gpus=3)
     dra.policy()
     dra.claim("kept", finalizers=["example.com/audit"])
     dra.run("kept", "kept")
@@ -105,24 +105,18 @@ def test_a_deleted_claim_whose_pod_has_vanished_finishes_deleting(dra, kube):
     for name in ("job", "kept"):
         kube.delete("ResourceClaim", name)
         dra.vanish(name)
+    dra.idle("unreserved")
+    kube.delete("ResourceClaim", "unreserved")
+    dra.claim("unallocated", finalizers=["resource.kubernetes.io/delete-protection"])
+    kube.delete("ResourceClaim", "unallocated")
 
     dra.operator()
-    dra.reported(("job", "StaleReservation"), ("kept", "StaleReservation"))
+    stuck = [(name, "StuckDeleting") for name in ("unreserved", "unallocated")]
+    dra.reported(("job", "StaleReservation"), ("kept", "StaleReservation"), *stuck)
     dra.opt_in()
-    eventually(lambda: not kube.get("ResourceClaim", "job"))
+    eventually(lambda: [claim["metadata"]["name"] for claim in kube.list("ResourceClaim")] == ["kept"])
     eventually(lambda: kube.get("ResourceClaim", "kept")["metadata"]["finalizers"] == ["example.com/audit"])
     dra.reported()
-
-
-def allow_finalizer_removal(kube):
-    """In this namespace only. Without the right, that last step is left to the controller manager."""
-    rule = {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["patch"]}
-    kube.create({"kind": "Role", "metadata": {"name": "finalizers"}, "rules": [rule]})
-    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "finalizers"}
-    account = {"kind": "ServiceAccount", "name": "sidestep", "namespace": HOME}
-    kube.create(
-        {"kind": "RoleBinding", "metadata": {"name": "finalizers"}, "roleRef": role, "subjects": [account]}
-    )
 
 
 def test_a_templates_claim_that_another_owns_is_reported_and_not_reserved(dra, kube):

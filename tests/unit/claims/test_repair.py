@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from sidestep.claims.findings import Reason, diagnose
 from sidestep.claims.patience import MAX_CONFLICTS, REPEAT_WINDOW, Patience
-from sidestep.claims.repair import plan_repair
+from sidestep.claims.repair import plan_repair, plan_unprotect
 from sidestep.claims.reservations import DELETE_PROTECTION, consumer_of
 from sidestep.model.pod import PodClaim
 from sidestep.model.selectors import only_node
@@ -65,6 +65,13 @@ def test_a_stuck_deletion_loses_its_allocation_and_then_only_the_one_finalizer()
     assert first.deallocates and first.subresource == "status"
     second = repair_all(situation(first.after))
     assert (second.subresource, second.patch) == ("", {"metadata": {**GUARD, "finalizers": ["x"]}})
+
+
+def test_the_finalizer_follows_the_allocation():
+    assert plan_unprotect(claim(finalizers=(DELETE_PROTECTION,))) is None
+    assert plan_unprotect(claim(allocated=False, finalizers=("x",))) is None
+    sequel = plan_unprotect(claim(allocated=False, finalizers=(DELETE_PROTECTION,)))
+    assert sequel.patch == {"metadata": {**GUARD, "finalizers": []}}
 
 
 NAMES = st.sampled_from("abcd")

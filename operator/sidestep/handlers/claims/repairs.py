@@ -3,7 +3,7 @@
 import time
 
 from sidestep.claims.findings import Reason
-from sidestep.claims.repair import Repair, plan_repair
+from sidestep.claims.repair import Repair, plan_repair, plan_unprotect
 from sidestep.claims.situation import named_nodes, situation_among
 from sidestep.claims.wording import announcements
 from sidestep.cluster.claims import live_pods
@@ -13,7 +13,7 @@ from sidestep.cluster.sources import Source
 from sidestep.handlers.claims.cases import Case, Cases
 from sidestep.handlers.claims.metrics import ABANDONED, REPAIRS
 from sidestep.handlers.runtime import Runtime, report
-from sidestep.model.claim import Claim
+from sidestep.model.claim import Claim, parse_claim
 from sidestep.model.pod import Pod
 
 # Claims that share one list of their namespace's pods.
@@ -58,14 +58,22 @@ class Repairs:
             ABANDONED.labels("overturned").inc()
             self._cases.patience.forget(claim.uid)
             return
+        if not (written := await self._write(repair)):
+            return
+        self._cases.patience.repaired(repair, time.monotonic())
+        for finding in repair.findings:
+            REPAIRS.labels(finding.reason).inc()
+        for reason, message in announcements(repair):
+            self._cases.event(claim, reason, message)
+        if repair.deallocates and (sequel := plan_unprotect(written)):
+            await self._write(sequel)
+
+    async def _write(self, repair: Repair) -> Claim | None:
+        """Returns the claim as written. None if it had changed, and the Store then has it afresh."""
+        claim, store, resource = repair.before, self._runtime.store, self._claims.resource
         try:
             body = await self._runtime.writer.patch(
-                self._claims.resource,
-                claim.namespace,
-                claim.name,
-                repair.patch,
-                repair.subresource,
-                enforcing=True,
+                resource, claim.namespace, claim.name, repair.patch, repair.subresource, enforcing=True
             )
         except ApiError as error:
             if error.status not in (404, 409):
@@ -73,15 +81,11 @@ class Repairs:
             ABANDONED.labels("conflict").inc()
             self._cases.patience.conflicted(claim.uid)
             await self._read_again(claim)
-            return
-        self._claims.put(store, body)
+            return None
+        store.claims.put(written := parse_claim(body))
         if repair.after.deleting and not repair.after.finalizers:
             store.claims.remove(claim.uid)
-        self._cases.patience.repaired(repair, time.monotonic())
-        for finding in repair.findings:
-            REPAIRS.labels(finding.reason).inc()
-        for reason, message in announcements(repair):
-            self._cases.event(claim, reason, message)
+        return written
 
     async def _node_is_back(self, repair: Repair) -> bool:
         """Whether a node that the Store calls gone exists after all."""
