@@ -57,6 +57,9 @@ class Kube:
             raise Refused(response.status_code, response.json().get("message") if is_json else response.text)
         return response.json()
 
+    def text(self, path):
+        return self._http.session.get(self._http.url + path, timeout=60).text
+
     def serves(self, kind):
         if kind not in self._kinds:
             for version in GROUP_VERSIONS:

@@ -61,7 +61,7 @@ class Store:
         self.detours_by_node = self.detours.index(lambda d: [r.name for r in (*d.nodes, *d.ended)])
 
         # For answers that depend on every node and device; emptied when one of them changes.
-        self.node_queries: LRUCache[Hashable, frozenset[str]] = LRUCache(maxsize=64)
+        self.node_queries: LRUCache[Hashable, Any] = LRUCache(maxsize=64)
         self._held: dict[str, Resources] = {}
         self._priorities: dict[int, int] = {}
         self.pods.listen(self._pod_changed)

@@ -63,15 +63,18 @@ def choose(
 
     eligible = eligible_nodes(pod, reach, store)
     percent = subject.settings.max_avoided_percent
-    cap = len(eligible) - 1
-    if pod.revision not in detour.proven:
-        cap = min(cap, max(1, len(eligible) * percent // 100))
     candidates = [name for name in fresh if name in eligible]
-    added = candidates[: max(0, cap - len(eligible.intersection(keeping)))]
+    kept = sum(name in eligible for name in keeping)
+    # More eligible nodes than it takes to require them all would change nothing.
+    count = eligible.count(up_to=(len(candidates) + kept) * 100 // max(percent, 1) + 1)
+    cap = count - 1
+    if pod.revision not in detour.proven:
+        cap = min(cap, max(1, count * percent // 100))
+    added = candidates[: max(0, cap - kept)]
 
     if len(added) == len(candidates):
         why = "it could not run there just now anyway"
-    elif cap >= len(eligible) - 1:
+    elif cap >= count - 1:
         why = "it must keep one eligible node"
     else:
         why = f"at most {percent}% of its eligible nodes are excluded until a pod of its revision has started"

@@ -1,6 +1,7 @@
 """The nodes on which a pod could run."""
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 
 from sidestep.model.node import Node
 from sidestep.model.placement import Placement
@@ -12,16 +13,48 @@ from sidestep.model.store import Store
 from sidestep.steering.reach import Reach
 
 
-def eligible_nodes(pod: Pod, reach: Reach, store: Store) -> frozenset[str]:
+class Eligible:
+    """A set of node names, worked out only as far as it is asked: most questions end after a few nodes."""
+
+    def __init__(self, pod: Pod, reach: Reach, store: Store) -> None:
+        def suits(node: Node) -> bool:
+            return (
+                _admits(node, pod.placement)
+                and _fits(pod.requests, node, {})
+                and _reaches(node, reach, store)
+            )
+
+        self._suits = suits
+        self._store = store
+        self._known: dict[str, bool] = {}
+        self._found: list[str] = []
+        # Safe to keep, since the Store drops this object when a node comes or goes.
+        self._rest = (node.name for node in store.nodes if suits(node))
+
+    def __contains__(self, name: str) -> bool:
+        if name not in self._known:
+            node = self._store.nodes.named("", name)
+            self._known[name] = node is not None and self._suits(node)
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        position = 0
+        while self.count(up_to=position + 1) > position:
+            yield self._found[position]
+            position += 1
+
+    def count(self, *, up_to: int) -> int:
+        self._found += itertools.islice(self._rest, max(0, up_to - len(self._found)))
+        return min(len(self._found), up_to)
+
+
+def eligible_nodes(pod: Pod, reach: Reach, store: Store) -> Eligible:
     """Leaves aside Sidestep's own exclusions, and whatever runs on the nodes just now."""
     key = (pod.placement, tuple(pod.requests.items()), reach)
-    if (names := store.node_queries.get(key)) is None:
-        names = store.node_queries[key] = frozenset(
-            node.name
-            for node in store.nodes
-            if _admits(node, pod.placement) and _fits(pod.requests, node, {}) and _reaches(node, reach, store)
-        )
-    return names
+    eligible: Eligible | None = store.node_queries.get(key)
+    if eligible is None:
+        eligible = store.node_queries[key] = Eligible(pod, reach, store)
+    return eligible
 
 
 def has_room(pod: Pod, eligible: Iterable[str], excluded: Collection[str], store: Store) -> bool:

@@ -62,7 +62,7 @@ def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) 
     eligible = eligible_nodes(pod, reach_of(pod, list(required), store), store)
     if freed := [name for name in required if name not in active and name in eligible]:
         why = f"unschedulable, and still kept off {name_list(freed)}, which is no longer avoided"
-    elif eligible and eligible.issubset(required):
+    elif eligible.count(up_to=1) and all(name in required for name in eligible):
         why = "unschedulable, since every node that is still eligible is one that it must avoid"
     else:
         return None

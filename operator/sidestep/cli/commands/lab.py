@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from sidestep.cli import options
+from sidestep.cli import leaked_gpu, options
 from sidestep.cli.output import say
 from sidestep.cluster.client import Client
 from sidestep.cluster.kinds import find_object
@@ -79,6 +79,9 @@ async def mend_node(client: Client, *, node: str) -> None:
     """Take a node's fault away."""
     await _set_fault(client, node, faults.HEALTHY)
     say(f"{node} is healthy.")
+
+
+command.add_command(leaked_gpu.command)
 
 
 async def _set_fault(client: Client, node: str, fault: str) -> None:

@@ -1,0 +1,35 @@
+"""`python -m benchmarks [NAME ...]`: each figure beside a baseline from the same run."""
+
+import contextlib
+import os
+import platform
+import sys
+import time
+
+from benchmarks import churn, creation, decision, in_force, limit, recovery, start_up, storm
+from sidestep.cli.output import print_table
+
+ALL = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (recovery, in_force, creation, decision, limit, start_up, storm, churn)
+}
+
+
+def main(names):
+    if unknown := [name for name in names if name not in ALL]:
+        sys.exit(f"no benchmark {', '.join(unknown)}; there are {', '.join(ALL)}")
+    rows = []
+    for name in names or ALL:
+        started = time.monotonic()
+        with contextlib.redirect_stdout(sys.stderr):
+            found = list(ALL[name].run())
+        print(f"{name} took {time.monotonic() - started:.0f} s", *found, sep="\n  ", file=sys.stderr)
+        rows += found
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    print_table(
+        ["WORK", "SIDESTEP", "BASELINE", "TARGET", "MET"],
+        [[*row[:4], {True: "yes", False: "NO", None: ""}[row.met]] for row in rows],
+    )
+
+
+main(sys.argv[1:])

@@ -1,0 +1,66 @@
+"""Pods and nodes of the size and shape that real clusters have."""
+
+from sidestep.lab.faults import running_status
+
+PODS_PER_WORKLOAD = 10
+
+
+def node(number):
+    labels = {
+        "kubernetes.io/hostname": f"n{number}",
+        "kubernetes.io/os": "linux",
+        "topology.kubernetes.io/zone": f"zone-{number % 3}",
+        "node.kubernetes.io/instance-type": f"type-{number % 40}",
+        **{f"example.com/trait-{trait}": f"value-{number % 7}" for trait in range(12)},
+    }
+    sizes = {
+        "cpu": "64",
+        "memory": "263846412Ki",
+        "ephemeral-storage": "1e12",
+        "pods": "110",
+        "nvidia.com/gpu": "8",
+    }
+    status = {"allocatable": sizes, "capacity": sizes, "conditions": [{"type": "Ready", "status": "True"}]}
+    return {"metadata": {"name": f"n{number}", "labels": labels}, "status": status}
+
+
+def pod(number, namespace, variables=14):
+    """About 5 kB once the API server and a kubelet have added their parts."""
+    workload = number // PODS_PER_WORKLOAD
+    container = {
+        "name": "app",
+        "image": f"example.com/team/app-{workload}:1",
+        "env": [{"name": f"SETTING_{n}", "value": f"value-{workload}-{n}"} for n in range(variables)],
+        "resources": {"requests": {"cpu": f"{10 + workload % 90}m", "memory": f"{64 + workload % 199}Mi"}},
+    }
+    labels = {
+        "app": f"app-{workload}",
+        "team": f"team-{workload % 50}",
+        "pod-template-hash": f"{workload:010x}",
+    }
+    meta = {
+        "name": f"app-{workload}-{workload:010x}-{number % 100_000:05}",
+        "namespace": namespace,
+        "labels": labels,
+    }
+    return {"metadata": meta, "spec": {"containers": [container]}}
+
+
+def stored_pod(number, nodes):
+    """As a list would return it, for work without an API server."""
+    workload = number // PODS_PER_WORKLOAD
+    body = pod(number, f"team-{workload % 500}")
+    owner = {
+        "apiVersion": "apps/v1",
+        "kind": "ReplicaSet",
+        "name": f"app-{workload}",
+        "uid": f"{workload:036}",
+    }
+    body["metadata"].update(
+        uid=f"{number:08x}-0000-0000-0000-000000000000",
+        resourceVersion=str(number + 1),
+        creationTimestamp="2026-01-01T00:00:00Z",
+        ownerReferences=[{**owner, "controller": True}],
+    )
+    body["spec"]["nodeName"] = f"n{number % nodes}"
+    return {**body, "status": running_status({**body, "status": {}})}

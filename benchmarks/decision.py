@@ -1,0 +1,39 @@
+"""The webhook's decision for one pod whose workload avoids 50 nodes."""
+
+import timeit
+
+from benchmarks.rig import Row
+from sidestep.model.pod import parse_pod
+from sidestep.steering.patches import creation_patch
+from sidestep.steering.subject import subject_of
+from tests.support import build
+from tests.support.scene import Scene
+
+
+def microseconds(nodes, *, changing):
+    scene = Scene(nodes)
+    for number in range(50):
+        scene.reject(f"n{number}")
+    body = build.pod("web")
+    body["metadata"]["namespace"] = "ns"
+
+    def decide():
+        if changing:
+            scene.node("n0", cordoned=not scene.store.nodes.named("", "n0").cordoned)
+        pod = parse_pod(body)
+        subject = subject_of(pod, (scene.owner,), scene.store, scene.now)
+        assert creation_patch(body, pod, subject, scene.detour, scene.store, scene.now)
+
+    return min(timeit.repeat(decide, number=50, repeat=7)) / 50 * 1e6
+
+
+def run():
+    for title, changing in (
+        ("A decision at 5,000 nodes, 50 avoided", False),
+        ("  right after a node has changed", True),
+    ):
+        large, small = microseconds(5000, changing=changing), microseconds(50, changing=changing)
+        ratio = large / small
+        yield Row(
+            title, f"{large:.0f} us ({ratio:.2f}x)", f"50 nodes: {small:.0f} us", "at most 2x", ratio <= 2
+        )

@@ -1,0 +1,133 @@
+"""What the benchmarks share: a lab that audits the operator, parallel writes, watches and process figures."""
+
+import asyncio
+import contextlib
+import json
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+
+from sidestep.cluster.client import connect
+from tests.support.world import HOME, World, installed_lab
+
+# What a replica does every few seconds, whatever the cluster does.
+_HOUSEKEEPING = {
+    "leases",
+    "secrets",
+    "mutatingwebhookconfigurations",
+    "validatingwebhookconfigurations",
+    None,
+}
+
+
+class Row(NamedTuple):
+    work: str
+    measured: str
+    baseline: str = ""
+    target: str = ""
+    met: bool | None = None
+
+
+class Rig(World):
+    def __init__(self, lab, audit_log):
+        super().__init__(lab)
+        self._audit_log = audit_log
+
+    def calls(self):
+        """The operator's requests as the API server logged them, as (verb, resource), less housekeeping."""
+        entries = map(json.loads, self._audit_log.read_text().splitlines())
+        calls = [(entry["verb"], entry.get("objectRef", {}).get("resource")) for entry in entries]
+        return [(verb, what) for verb, what in calls if verb != "watch" and what not in _HOUSEKEEPING]
+
+    def writes(self, resource=None):
+        return sum(verb not in ("get", "list") and resource in (None, what) for verb, what in self.calls())
+
+    def run(self, work):
+        """Runs `work(client)`."""
+
+        async def connected():
+            async with connect(str(self.lab.kubeconfig)) as client:
+                return await work(client)
+
+        return asyncio.run(connected())
+
+    def each(self, call, items, at_once=16):
+        """Awaits `call(client, item)` for all of them."""
+        items = iter(items)
+
+        async def worker(client):
+            for item in items:
+                await call(client, item)
+
+        self.run(lambda client: asyncio.gather(*(worker(client) for _ in range(at_once))))
+
+    @contextlib.contextmanager
+    def watching(self, resource, on_event, namespace="", fields=""):
+        """Calls `on_event(kind, body, arrival time)` from another thread, for changes from now on."""
+        since = self.kube.call("GET", resource.path(namespace), limit=1)["metadata"]["resourceVersion"]
+        params = {"watch": "true", "resourceVersion": since, "fieldSelector": fields}
+        stop = threading.Event()
+
+        async def follow(client):
+            url = client.credentials.server + resource.path(namespace)
+            async with client.credentials.session() as session:
+                while True:
+                    async with session.get(url, params=params, timeout=aiohttp.ClientTimeout()) as response:
+                        async for line in response.content:
+                            arrived, event = time.time(), msgspec.json.decode(line)
+                            params["resourceVersion"] = event["object"]["metadata"]["resourceVersion"]
+                            on_event(event["type"], event["object"], arrived)
+
+        async def until_stopped(client):
+            task = asyncio.create_task(follow(client))
+            await asyncio.to_thread(stop.wait)
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+
+        thread = threading.Thread(target=self.run, args=[until_stopped])
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+
+@contextlib.contextmanager
+def rig():
+    with tempfile.TemporaryDirectory() as folder:
+        policy, log = Path(folder, "policy.json"), Path(folder, "audit.log")
+        rules = [{"level": "Metadata", "users": [f"system:serviceaccount:{HOME}:sidestep"]}]
+        header = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"]}
+        policy.write_text(json.dumps({**header, "rules": rules}))
+        with installed_lab(api_flags=[f"--audit-policy-file={policy}", f"--audit-log-path={log}"]) as lab:
+            yield Rig(lab, log)
+
+
+def stop(operator):
+    operator.process.terminate()
+    operator.process.wait()
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def megabytes(pid="self", field="VmRSS"):
+    """VmHWM is the peak."""
+    line = next(
+        line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(field)
+    )
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def percentile(values, share):
+    return sorted(values)[min(len(values) - 1, int(len(values) * share))]

@@ -1,0 +1,116 @@
+"""Starting on a large cluster, and how that grows with its pods and nodes."""
+
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import bodies
+from benchmarks.rig import Row, cpu_seconds, megabytes, rig, stop
+from sidestep.cluster.resources import NODES, PODS
+from sidestep.lab.faults import APPLIED, HEALTHY
+from tests.support.kube import eventually
+
+PROBED = str(Path(__file__).with_name("probed.py"))
+
+
+class Cost(NamedTuple):
+    cpu: float
+    peak: float
+    stall: float
+
+
+def cost(process, log):
+    time.sleep(4)  # What follows readiness belongs to starting too.
+    stall = float(re.findall(r"stall (\S+)", log.read_text())[-1])
+    return Cost(cpu_seconds(process.pid), megabytes(process.pid, "VmHWM"), stall)
+
+
+def start_sidestep(world):
+    operator = world.operator(entry=[PROBED])
+    found = cost(operator.process, operator.log)
+    stop(operator)
+    return found
+
+
+def start_stock(world, pods):
+    processes = world.lab.processes
+    environment = {**os.environ, "KUBECONFIG": str(world.lab.kubeconfig)}
+    process = processes.start("stock", [sys.executable, PROBED, "stock", str(pods)], environment)
+    processes.wait_for(
+        lambda: "counted" in processes.log("stock").read_text(), "stock kopf", "stock", timeout=600
+    )
+    found = cost(process, processes.log("stock"))
+    processes.kill("stock")
+    return found
+
+
+def add_nodes(world, numbers):
+    def add(client, number):
+        body = bodies.node(number)
+        body["metadata"]["annotations"] = {APPLIED: HEALTHY}
+        return client.create(NODES, body)
+
+    world.each(add, numbers)
+
+
+def add_pods(world, numbers):
+    def add(client, number):
+        body = bodies.pod(number, world.namespace)
+        body["spec"]["nodeName"] = f"n{number % 500}"
+        return client.create(PODS, body)
+
+    world.each(add, numbers, at_once=4)
+    eventually(lambda: not world.kube.list("Pod", fieldSelector="status.phase=Pending", limit=1), 600)
+
+
+def growth(what, factor, small, large, empty):
+    """What the objects add to starting on an empty cluster."""
+    cpu, peak = ((large[i] - empty[i]) / max(small[i] - empty[i], 0.01) for i in (0, 1))
+    return Row(
+        f"  {what}",
+        f"{large.cpu:.1f} s CPU, {large.peak:.0f} MB; added cost {cpu:.1f}x and {peak:.1f}x",
+        f"a tenth: {small.cpu:.1f} s, {small.peak:.0f} MB; none: {empty.cpu:.1f} s, {empty.peak:.0f} MB",
+        f"totals at most {factor}x",
+        large.cpu <= factor * small.cpu and large.peak <= factor * small.peak,
+    )
+
+
+def run():
+    with rig() as world:
+        empty = start_sidestep(world)
+        add_nodes(world, range(500))
+        few_nodes = start_sidestep(world)
+        add_nodes(world, range(500, 5000))
+        many_nodes = start_sidestep(world)
+    with rig() as world:
+        add_nodes(world, range(500))
+        add_pods(world, range(2000))
+        few = start_sidestep(world)
+        watching = world.operator()
+        before = megabytes(watching.process.pid)
+        add_pods(world, range(2000, 20_000))
+        time.sleep(4)
+        watched = (megabytes(watching.process.pid) - before) / 18
+        stop(watching)
+        size = len(json.dumps(world.kube.list("Pod", limit=1)[0], separators=(",", ":"))) / 1000
+        ours, stock = start_sidestep(world), start_stock(world, 20_000)
+
+    yield Row(
+        f"Start-up, 20,000 pods of {size:.1f} kB: CPU",
+        f"{ours.cpu:.1f} s (1/{stock.cpu / ours.cpu:.1f})",
+        f"stock kopf: {stock.cpu:.1f} s",
+        "a third",
+        3 * ours.cpu <= stock.cpu,
+    )
+    peak = f"{ours.peak:.0f} MB (1/{stock.peak / ours.peak:.1f})"
+    yield Row("  peak memory", peak, f"{stock.peak:.0f} MB", "a sixth", 6 * ours.peak <= stock.peak)
+    stalls = (f"{found.stall * 1000:.0f} ms" for found in (ours, stock))
+    yield Row("  longest event-loop stall", *stalls, "250 ms", ours.stall <= 0.25)
+    yield growth("20,000 pods", 10, few, ours, few_nodes)
+    yield growth("5,000 nodes", 10, few_nodes, many_nodes, empty)
+    for how, each in (("listed", (ours.peak - few.peak) / 18), ("created while watching", watched)):
+        yield Row(f"  memory per pod, {how}", f"{each:.2f} kB", "", "2 kB", each <= 2)
