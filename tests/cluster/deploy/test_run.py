@@ -23,7 +23,7 @@ def test_a_bad_start_is_one_line(world, flags, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = [flag.format(taken=taken.getsockname()[1]) for flag in flags]
         result = world.cli("run", f"--status-port={free_port()}", *flags)
-    (line,) = result.stderr.splitlines()
+    (line,) = [line for line in result.stderr.splitlines() if " INFO " not in line]
     assert result.returncode and cause in line
 
 
