@@ -64,6 +64,8 @@ def test_without_dra_the_rest_of_the_operator_works():
         result = world.cli("claims", "-A", "-o", "json")
         assert (result.returncode, json.loads(result.stdout)) == (0, {"items": []})
         assert "does not serve DRA" in result.stderr
+        checks = json.loads(world.cli("doctor", "-o", "json").stdout)["checks"]
+        assert ["not served" in str(check) for check in checks if check["name"] == "dra"] == [True]
         kube.create(build.deployment("web", 2, build.STEER, affinity=LIKES_N0))
         assert {pod["spec"]["nodeName"] for pod in running(kube, "web", 2)} == {"n1"}
         assert avoided(kube) == ["n0"]
