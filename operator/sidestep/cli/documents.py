@@ -1,6 +1,7 @@
 """Reads the YAML or JSON documents in a file, within limits, and remembers where each value was."""
 
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from sidestep.model.errors import SidestepError
 from sidestep.quota.fields import Path
 
 MAX_BYTES = 4 << 20
+MAX_DOCUMENTS = 10_000
 MAX_DEPTH = 100
 MAX_ALIAS_DEPTH = 10
 # With every alias written out.
@@ -51,14 +53,22 @@ def read_documents(file: BinaryIO) -> list[Document]:
         raise SidestepError(f"it is larger than {MAX_BYTES >> 20} MiB")
     text = _decode(data)
     if not text.lstrip().startswith(("{", "[")):
-        return list(_yaml(text))
+        return _all(_yaml(text))
     try:
-        return list(_json(text))
+        return _all(_json(text))
     except LineError as json_error:
         try:
-            return list(_yaml(text))  # YAML's flow style starts as JSON does.
+            return _all(_yaml(text))  # YAML's flow style starts as JSON does.
         except LineError as yaml_error:
-            raise max(json_error, yaml_error, key=lambda error: error.line) from None
+            meant_as_json = re.match(r'[\s\[{]*["/]', text) and "\n---" not in text
+            raise json_error if meant_as_json else yaml_error from None
+
+
+def _all(documents: Iterator[Document]) -> list[Document]:
+    found = list(itertools.islice(documents, MAX_DOCUMENTS + 1))
+    if len(found) > MAX_DOCUMENTS:
+        raise SidestepError(f"it has more than {MAX_DOCUMENTS:,} documents")
+    return found
 
 
 def _decode(data: bytes) -> str:
@@ -72,10 +82,12 @@ def _decode(data: bytes) -> str:
     # Files joined with `cat` have a byte order mark wherever one of them began.
     text = re.sub("^\ufeff", "", re.sub("\r\n?", "\n", text), flags=re.MULTILINE)
     if control := re.search("[\x00-\x08\x0b\x0c\x0e-\x1f]", text):
-        raise LineError(
-            text.count("\n", 0, control.start()) + 1, f"it has the control character {control[0]!r}"
-        )
+        raise LineError(_line_at(text, control.start()), f"it has the control character {control[0]!r}")
     return text
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _json(text: str) -> Iterator[Document]:
@@ -135,6 +147,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
         problem += "; indent with spaces, not tabs"
     elif "{{" in shown:
         problem += "; render the template first"
+    elif shown.startswith("```"):
+        problem += "; remove the Markdown fence"
+    elif "\xa0" in text:
+        problem += f"; line {_line_at(text, text.index(chr(0xA0)))} has a no-break space"
     return LineError(line, problem)
 
 

@@ -19,11 +19,15 @@ class Manifest:
     document: Document
     path: Path
 
+    @property
+    def group(self) -> str:
+        return str(self.body["apiVersion"]).rpartition("/")[0]
+
     def is_a(self, group: str, kind: str) -> bool:
-        return (self.body["apiVersion"].rpartition("/")[0], self.body["kind"]) == (group, kind)
+        return (self.group, self.body["kind"]) == (group, kind)
 
     def __str__(self) -> str:
-        return f"{self.body['kind']} {self.body['metadata'].get('name', '')}".strip()
+        return f"{self.body['kind']} {self.body['metadata'].get('name') or ''}".strip()
 
     @contextlib.contextmanager
     def located(self) -> Iterator[Field]:

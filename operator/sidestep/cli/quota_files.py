@@ -1,5 +1,6 @@
 """Sorts the objects of `sidestep quota -f` by what they mean for quota, before the cluster is asked."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,12 +9,14 @@ from sidestep.cli.manifests import Manifest
 from sidestep.cluster.resources import DRA_GROUP
 from sidestep.model.record import Json
 from sidestep.quota.defaults import Defaults, container_defaults, template_charge
-from sidestep.quota.fields import FieldError
+from sidestep.quota.fields import Field
 from sidestep.quota.kinds import KINDS, demand_of, exemption
 from sidestep.quota.quotas import Quota, parse_quota
 
 _UNJUDGED = (("", "Pod"), ("", "ReplicationController"), ("apps", "DaemonSet"))
-_SPELLINGS = {kind.lower(): kind for kind in KINDS}
+# The rest of what the workloads' API groups serve.
+_OTHER_SIBLINGS = ("DaemonSet", "ControllerRevision", "SparkConnect")
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 @dataclass
@@ -31,54 +34,56 @@ def sort_out(
 ) -> tuple[dict[str, Submission], list[str]]:
     """Returns the submissions by namespace, and notes on what makes pods and is left out.
 
-    With `insist`, an object in another namespace than the default is an error, as it is for kubectl.
+    With `insist`, a workload in another namespace than the default is an error, as it is for kubectl.
     """
     submissions: dict[str, Submission] = defaultdict(Submission)
     notes = []
-    for number, manifest in enumerate(manifests):
+    for number, manifest in enumerate(manifests, 1):
         with manifest.located() as root:
-            meta, kind = root["metadata"], manifest.body["kind"]
+            meta = root["metadata"]
             name, namespace = meta["name"].text(), meta["namespace"].text() or default_namespace
-            body = manifest.body | {"metadata": {"name": name}}
-            spelled = _SPELLINGS.get(kind.lower(), "")
-            if spelled and (manifest.is_a(KINDS[spelled].group, kind) or _is_builtin(manifest)):
-                _check_type(manifest, spelled)
-                if insist and namespace != default_namespace:
-                    raise FieldError(
-                        meta["namespace"].path, f"it is {namespace}, but -n is {default_namespace}"
-                    )
-                if not (name or meta["generateName"]):
-                    raise meta["name"].wrong("a name")
+            # A status in a file is ignored when the file is applied.
+            body, found = manifest.body | {"metadata": {"name": name}, "status": {}}, submissions[namespace]
+            if _is_workload(manifest, root):
+                _check_names(meta, default_namespace if insist else "")
                 if why := exemption(manifest.body):
                     notes.append(f"{manifest} is not counted: {why}")
                     continue
-                # A status in a file is ignored when the file is applied.
-                body["metadata"]["generateName"] = f"{meta['generateName'].text()}[{number + 1}]"
-                body["status"] = {}
+                body["metadata"]["generateName"] = f"{meta['generateName'].text()}[{number}]"
                 demand_of(body, Defaults(claim_templates={}))
-                submissions[namespace].workloads[kind, name or number] = body
+                found.workloads[manifest.body["kind"], name or number] = body
             elif manifest.is_a("", "ResourceQuota"):
-                submissions[namespace].quotas[name] = parse_quota(body | {"status": {}})
+                found.quotas[name] = parse_quota(body)
             elif manifest.is_a("", "LimitRange"):
                 container_defaults(body)
-                submissions[namespace].limit_ranges[name] = body
+                found.limit_ranges[name] = body
             elif manifest.is_a(DRA_GROUP, "ResourceClaimTemplate"):
                 template_charge(body)
-                submissions[namespace].claim_templates[name] = body
+                found.claim_templates[name] = body
             elif any(manifest.is_a(*other) for other in _UNJUDGED):
                 notes.append(f"{manifest} is not counted: Sidestep does not size this kind")
     return {namespace: found for namespace, found in submissions.items() if found.workloads}, notes
 
 
-def _is_builtin(manifest: Manifest) -> bool:
-    """Every other project's API group has a dot, so this is no namesake such as Volcano's Job."""
-    return "." not in manifest.body["apiVersion"].rpartition("/")[0]
+def _is_workload(manifest: Manifest, root: Field) -> bool:
+    """Raises for a misspelt one, since passing over it would report that everything fits."""
+    group, kind = manifest.group, manifest.body["kind"]
+    if kind in KINDS and group == KINDS[kind].group:
+        return True
+    # Other projects' API groups have a dot, and some have namesakes, such as Volcano's Job.
+    if kind in KINDS and "." not in group:
+        raise root["apiVersion"].wrong(f"{KINDS[kind].group}/{KINDS[kind].version}")
+    siblings = [name for name, known in KINDS.items() if known.group == group]
+    if siblings and kind not in _OTHER_SIBLINGS:
+        raise root["kind"].wrong(" or ".join(siblings))
+    return False
 
 
-def _check_type(manifest: Manifest, kind: str) -> None:
-    """Passing over a misspelt workload would report that everything fits."""
-    with manifest.located() as root:
-        if manifest.body["kind"] != kind:
-            raise root["kind"].wrong(kind)
-        if not manifest.is_a(KINDS[kind].group, kind):
-            raise root["apiVersion"].wrong(f"{KINDS[kind].group}/{KINDS[kind].version}")
+def _check_names(meta: Field, only_namespace: str) -> None:
+    namespace = meta["namespace"]
+    if not (meta["name"] or meta["generateName"]):
+        raise meta["name"].wrong("a name")
+    if namespace and not _NAMESPACE.fullmatch(namespace.text()):
+        raise namespace.wrong("a namespace's name")
+    if namespace and only_namespace not in ("", namespace.text()):
+        raise namespace.wrong(f"{only_namespace}, as -n says")
