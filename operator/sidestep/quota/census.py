@@ -31,7 +31,8 @@ class Census:
         self.complete = complete
         self.parts: list[Part] = []
         self._of_pod: dict[str, list[Part]] = {}
-        self._pods: dict[Key, list[str]] = defaultdict(list)
+        # Names by UID.
+        self._pods: dict[Key, dict[str, str]] = defaultdict(dict)
         self._orphans: list[tuple[Labels, str]] = []
         self._numbered: dict[str, list[tuple[int, Part]]] = defaultdict(list)
         for pod in pods:
@@ -49,9 +50,12 @@ class Census:
         """Each has the role LIVE or LEAVING."""
         wanted = ownership.labels.items()
         adopted = [uid for labels, uid in self._orphans if wanted and wanted <= labels.items()]
+        pods = self._pods.get(key, {})
+        # A Spark executor's controller is its driver.
+        theirs = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
         first, end = ownership.ordinals
         return [
-            *(part for uid in (*self._pods.get(key, ()), *adopted) for part in self._of_pod[uid]),
+            *(part for uid in {*pods, *theirs, *adopted} for part in self._of_pod[uid]),
             *(
                 part
                 for prefix in ownership.volume_prefixes
@@ -74,9 +78,10 @@ class Census:
         )
         self.parts.append(part)
         self._of_pod[meta["uid"]] = [] if ended else [part]
-        if key := _workload(meta):
-            self._pods[key].append(meta["uid"])
-        else:
+        keys = _workloads(meta)
+        for key in keys:
+            self._pods[key][meta["uid"]] = meta["name"]
+        if not keys:
             self._orphans.append((meta.get("labels") or {}, meta["uid"]))
 
     def _add(self, meta: Json, part: Part) -> None:
@@ -85,14 +90,13 @@ class Census:
             self._of_pod[pod.uid].append(part)
 
 
-def _workload(meta: Json) -> Key | None:
+def _workloads(meta: Json) -> list[Key]:
     labels, controller = meta.get("labels") or {}, controller_of(meta)
-    if APP_LABEL in labels:
-        return SPARK, labels[APP_LABEL]
-    if not controller:
-        return None
+    keys = [(controller.kind, controller.name)] if controller else []
     # A Deployment names each ReplicaSet after itself and the hash, which spares reading them.
     suffix = f"-{labels.get('pod-template-hash')}"
-    if controller.kind == "ReplicaSet" and controller.name.endswith(suffix):
-        return "Deployment", controller.name.removesuffix(suffix)
-    return controller.kind, controller.name
+    if controller and controller.kind == "ReplicaSet" and controller.name.endswith(suffix):
+        keys.append(("Deployment", controller.name.removesuffix(suffix)))
+    if APP_LABEL in labels:
+        keys.append((SPARK, labels[APP_LABEL]))
+    return keys

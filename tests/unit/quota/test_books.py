@@ -9,6 +9,7 @@ from sidestep.model.times import format_time
 from sidestep.quota.books import Books
 from sidestep.quota.census import Census
 from sidestep.quota.defaults import Defaults
+from sidestep.quota.demand import Ownership
 from sidestep.quota.ledger import Ledger, State, ledger_body, parse_ledger
 from sidestep.quota.quotas import parse_quota
 from sidestep.quota.settle import settle
@@ -153,3 +154,16 @@ def test_a_ledger_reads_back_as_written_and_a_damaged_entry_costs_only_itself():
 
     body["status"]["reservations"][0]["demand"][0]["each"]["pods"] = "many"
     assert parse_ledger(body).entries == read[1:]
+
+
+def test_whose_pods_are_whose():
+    driver = pods(1, "SparkApplication", "etl", labels={"sparkoperator.k8s.io/app-name": "etl"})
+    executors = pods(2, "Pod", driver[0]["metadata"]["name"])
+    replicas = pods(4, "ReplicaSet", "web-canary-h1", labels={"pod-template-hash": "h1", "app": "web"})
+    orphans = pods(5, name="web", ownerReferences=[], labels={"app": "web"})
+    census = Census([*driver, *executors, *replicas, *orphans])
+
+    assert len(census.own(("SparkApplication", "etl"), Ownership())) == 3
+    assert len(census.own(("Deployment", "web-canary"), Ownership())) == 4
+    assert len(census.own(("ReplicaSet", "web-canary-h1"), Ownership())) == 4
+    assert len(census.own(("Deployment", "web"), Ownership(labels={"app": "web"}))) == 5

@@ -30,7 +30,8 @@ _MAX_WORKLOADS = 32
 @dataclass
 class _Ticket:
     change: Change
-    labels: Labels
+    # Those of its own pods; None if it can have none that matter.
+    labels: Labels | None
     dry_run: bool
     verdict: asyncio.Future[Verdict]
 
@@ -41,7 +42,7 @@ class Desk:
         self._waiting: dict[str, list[_Ticket]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    async def decide(self, change: Change, pod_labels: Labels, *, dry_run: bool) -> Verdict:
+    async def decide(self, change: Change, pod_labels: Labels | None, *, dry_run: bool) -> Verdict:
         """Returns once a workload that fits has its reservation."""
         namespace = change.namespace
         ticket = _Ticket(change, pod_labels, dry_run, asyncio.get_running_loop().create_future())
@@ -98,7 +99,7 @@ class Desk:
             and not any(v.refusal or v.cautions for v in verdicts)
         ):
             return books, verdicts
-        only = [t.labels for t in batch if t.labels] if crowded(self._runtime, survey) else None
+        only = [t.labels for t in batch if t.labels is not None] if crowded(self._runtime, survey) else None
         books = await read_books(
             self._runtime.client, survey, defaults, only=only, max_workloads=_MAX_WORKLOADS
         )

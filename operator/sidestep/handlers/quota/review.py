@@ -45,11 +45,12 @@ class Reviewer:
         if mode is Mode.DISABLED or (change.old and cannot_grow(change.old, change.new)):
             return Answer(warnings=warnings)
         try:
-            labels = change.demands(Defaults())[1].ownership.labels
+            _, demand = change.demands(Defaults())
         except FieldError as error:
             _count(change, "unreadable", dry_run)
             return Answer(warnings=[*warnings, unreadable(change, error)])
 
+        labels = demand.ownership.labels if demand.parts and not demand.scheduled else None
         verdict = await self._desk.decide(change, labels, dry_run=dry_run)
         warnings += verdict.warnings
         if not verdict.refusal:
