@@ -36,6 +36,8 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     traits: Traits | None = None
     # The CPU and memory keys that some container leaves unset.
     unset: frozenset[str] = frozenset()
+    # Why the API server will find these pods invalid once it has applied its defaults, if so.
+    flaw: str = ""
 
     def times(self, count: int) -> "Part":
         return msgspec.structs.replace(self, count=count)

@@ -60,6 +60,7 @@ def pod_parts(
         charge=pod_charge({**_spec(containers), "resources": _resources(whole), "overhead": _raw(overhead)}),
         traits=pod_traits(spec, best_effort=best_effort, default_priority_class=defaults.priority_class),
         unset=frozenset() if whole.requests else _unset(containers),
+        flaw=_flaw(containers, whole),
     )
     extras = _made_for_each_pod(spec, defaults, notes)
     return [pod, *(Part(role=f"{role} {name}", count=count, charge=charge) for name, charge in extras)]
@@ -81,6 +82,19 @@ def _unset(containers: list[Container]) -> frozenset[str]:
         for name in _BASIC
         if name not in amounts
     )
+
+
+def _flaw(containers: list[Container], whole: Container) -> str:
+    bounds = [("a container requests", c.requests, "its limit", c.limits) for c in containers]
+    bounds.append(
+        ("the containers request", pod_requests(_spec(containers)), "the pod's request", whole.requests)
+    )
+    for who, amounts, what, most in bounds:
+        for name in sorted(amounts.keys() & most.keys()):
+            if amounts[name] > most[name]:
+                asked, bound = (format_quantity(side[name], name) for side in (amounts, most))
+                return f"with any LimitRange defaults, {who} {asked} {name}, over {what} of {bound}"
+    return ""
 
 
 def _made_for_each_pod(spec: Field, defaults: Defaults, notes: list[str]) -> list[tuple[str, Resources]]:

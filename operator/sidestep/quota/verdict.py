@@ -51,7 +51,7 @@ class Change(msgspec.Struct, frozen=True):
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     # Why it does not fit; empty if it does.
     refusal: str = ""
-    # Quotas under which none of its pods could be created, whatever the room.
+    # Why none of its pods could be created, whatever the room.
     obstacles: Sequence[str] = ()
     # What may not fit later.
     cautions: Sequence[str] = ()
@@ -100,13 +100,7 @@ def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdi
         needs.setdefault(line.quota, {})[line.key] = amount
     return Verdict(
         refusal=refusal and f"{change} {refusal}",
-        obstacles=[
-            f"{change} can create no {part.role}: quota {quota.name} requires every container "
-            f"to set {', '.join(keys)}"
-            for quota in books.quotas
-            for part in after.parts
-            if part.count and (keys := quota.unmet(part))
-        ],
+        obstacles=[f"{change} can create no {obstacle}" for obstacle in _obstacles(after, books)],
         cautions=cautions,
         notes=[f"{change} {note}" for note in dict.fromkeys(after.notes)],
         needs=needs,
@@ -124,6 +118,15 @@ def _shortages(asked: Sequence[tuple[Line, int]], held: Sequence[Part] = ()) -> 
     ]
     rest = len(texts) - _MAX_SHORTAGES
     return ". It also ".join(texts[:_MAX_SHORTAGES]) + (f". {rest} more keys fall short" if rest > 0 else "")
+
+
+def _obstacles(demand: Demand, books: Books) -> Iterator[str]:
+    for part in (part for part in demand.parts if part.count):
+        if part.flaw:
+            yield f"{part.role}: {part.flaw}"
+        for quota in books.quotas:
+            if keys := quota.unmet(part):
+                yield f"{part.role}: quota {quota.name} requires every container to set {', '.join(keys)}"
 
 
 def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[Outlook, Sequence[Part]]]:

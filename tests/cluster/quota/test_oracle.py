@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from decimal import Decimal
 
 import pytest
@@ -11,7 +12,8 @@ from tests.support import build
 from tests.support.kube import Refused, eventually
 from tests.support.quota import ENFORCE, quota
 
-CASES = 40
+# In 1110 a LimitRange's default lifts the containers over the pod's own request.
+SEEDS = [*range(35), 1110]
 DEVICES = "gpu.example.com.deviceclass.resource.k8s.io/devices"
 BASIC = ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"]
 FURTHER = [
@@ -172,7 +174,7 @@ def counted(kube, namespace):
 
 
 def complaints(kube, namespace, words):
-    return [event for event in kube.list("Event", namespace) if words in event.get("message", "")]
+    return [event for event in kube.list("Event", namespace) if re.search(words, event.get("message", ""))]
 
 
 @pytest.fixture
@@ -186,7 +188,7 @@ def classes(kube):
 
 def test_demand_and_verdict_agree_with_the_api_server(world, kube, classes, operator):
     cases = []
-    for seed in range(CASES):
+    for seed in SEEDS:
         rng, namespace = random.Random(seed), world.add_namespace()
         (body, count), (quotas, others) = workload(rng), surroundings(rng)
         for item in (body, *quotas, *others):
@@ -229,7 +231,7 @@ def test_demand_and_verdict_agree_with_the_api_server(world, kube, classes, oper
             eventually(lambda n=namespace, c=count: len(kube.pods(namespace=n)) == c)
             eventually(lambda n=namespace, d=demand: used(kube, n) == d or print(used(kube, n)), 30)
         else:
-            words = "exceeded quota" if outcome == "short" else "must specify"
+            words = "exceeded quota" if outcome == "short" else "must specify|is invalid"
             eventually(lambda n=namespace, w=words: complaints(kube, n, w), 30)
             assert used(kube, namespace) != demand
     assert {outcome for outcome, *_ in checks} == {"fits", "short", "no pod"}

@@ -167,3 +167,15 @@ def test_whose_pods_are_whose():
     assert len(census.own(("Deployment", "web-canary"), Ownership())) == 4
     assert len(census.own(("ReplicaSet", "web-canary-h1"), Ownership())) == 4
     assert len(census.own(("Deployment", "web"), Ownership(labels={"app": "web"}))) == 5
+
+
+def test_a_workload_that_can_create_no_pod_is_admitted_with_the_cause():
+    books = Books([parse_quota(quota({"cpu": 9, "limits.memory": "1Gi"}))], (), Census())
+
+    verdict = judge(Change("ml", job("train", 2, "3")), books, Defaults(limits={"cpu": ONE}), T0)
+
+    assert not verdict.refusal
+    assert [warning.removeprefix("Job ml/train can create no pod: ") for warning in verdict.warnings] == [
+        "with any LimitRange defaults, a container requests 3 cpu, over its limit of 1",
+        "quota team requires every container to set limits.memory",
+    ]
