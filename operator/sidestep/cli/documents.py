@@ -52,7 +52,7 @@ def read_documents(file: BinaryIO) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise SidestepError(f"it is larger than {MAX_BYTES >> 20} MiB")
     text = _decode(data)
-    if not text.lstrip().startswith(("{", "[")):
+    if not text.lstrip().startswith(("{", "[", "//", "/*")):
         return _all(_yaml(text))
     try:
         return _all(_json(text))
@@ -99,7 +99,8 @@ def _json(text: str) -> Iterator[Document]:
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise LineError(error.lineno, f"it is not valid JSON: {error.msg}") from None
+            problem = "JSON has no comments" if text.startswith(("//", "/*"), error.pos) else error.msg
+            raise LineError(error.lineno, f"it is not valid JSON: {problem}") from None
         except RecursionError:
             raise LineError(line, f"it is nested more than {MAX_DEPTH} deep") from None
         except ValueError:

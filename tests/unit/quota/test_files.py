@@ -99,6 +99,7 @@ BROKEN = {
     "line 8: Deployment serve: spec.replicas: expected a whole number, found -6": TEXT.replace(": 6", ": -6"),
     "line 3: .*expected Deployment or .*, found 'Deploymnet'": TEXT.replace("Deployment", "Deploymnet"),
     "line 6: .*expected a namespace's name, found 'ML'": TEXT.replace(": ml", ": ML"),
+    "line 1: .*JSON has no comments": '// why\n{\n"kind": "Job"}',
     "line 2: it is not valid JSON": '{\n// why\n"kind": "Job"}',
     "line 1: .*remove the Markdown fence": f"```yaml\n{TEXT}```\n",
     "line .*line 2 has a no-break space": TEXT.replace(": ", ":\xa0", 1),
