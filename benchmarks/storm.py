@@ -62,13 +62,6 @@ def run():
             scale(world, 0)
         for number in range(20, 100):
             world.lab.mend_node(f"n{number}")
-        # Those failures are not to be learned from: the storm has to find the bad nodes by itself.
-        world.kube.patch(
-            "Lease",
-            "sidestep",
-            {"spec": {"renewTime": time.strftime("%FT%T.000000Z", time.gmtime())}},
-            "sidestep-system",
-        )
 
         operator = world.operator()
         time.sleep(3)

@@ -7,7 +7,7 @@ import pytest
 from sidestep.lab.gpus import Gpus
 from tests.support import build
 from tests.support.kube import eventually
-from tests.support.world import HOME, installed_lab
+from tests.support.world import installed_lab
 
 MODE = "sidestep.dev/resource-claims"
 ENFORCE = {MODE: "enforce"}
@@ -46,8 +46,6 @@ class Dra:
         self.world = world
         self.kube = world.kube
         self.gpus = Gpus(world.lab.api)
-        # For the finalizer; the shipped ClusterRole does not have this yet.
-        self.grant({"name": "sidestep", "namespace": HOME}, ["patch"], "resourceclaims")
 
     def grant(self, account, verbs, *resources):
         """Gives a ServiceAccount these rights in the test's namespace."""

@@ -75,7 +75,7 @@ class Scene:
     def event(self, pod, reason, message=""):
         uid = self.uid()
         event = PodEvent(uid=uid, name=uid, namespace="ns", pod_uid=pod.uid, reason=reason, message=message)
-        self.store.events.put(replace(event, at=int(self.now)))
+        self.store.events.put(replace(event, first_at=int(self.now), at=int(self.now)))
 
     def reject(self, node, **fields):
         self.now += 0.01

@@ -27,6 +27,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list, watch]
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [update, patch]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies], verbs: [list, watch]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies/status], verbs: [patch]}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sidestep.capacity.hardware import DRA_PREFIX, is_gpu
-from sidestep.model.claim import Claim
+from sidestep.model.claim import Claim, pools_of
 from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.quantity import ONE
 from sidestep.model.store import Store
@@ -32,7 +32,7 @@ class Devices:
     def __init__(self, store: Store, selects: Callable[[Claim], bool]) -> None:
         self._selects = selects
         self._slices = store.slices.index(lambda s: ((s.driver, s.pool),))
-        self._claims = store.claims.index(_pools_of)
+        self._claims = store.claims_by_pool
         self._stale: set[Pool] = {(s.driver, s.pool) for s in store.slices}
         self._nodes_of: dict[Pool, list[str]] = {}
         self._shares: dict[str, dict[Pool, Share]] = {}
@@ -89,11 +89,7 @@ class Devices:
         self._stale.update((s.driver, s.pool) for s in (old, new) if s)
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
-        self._stale.update(pool for claim in (old, new) if claim for pool in _pools_of(claim))
-
-
-def _pools_of(claim: Claim) -> set[Pool]:
-    return {(device.driver, device.pool) for device in claim.devices}
+        self._stale.update(pool for claim in (old, new) if claim for pool in pools_of(claim))
 
 
 def devices_of(claims: list[Claim]) -> dict[str, int]:

@@ -77,7 +77,7 @@ def _nodes(claim: Claim, store: Store) -> frozenset[str] | None:
     if named := named_nodes(claim):
         candidates = filter(None, (store.nodes.named("", name) for name in named))
         return frozenset(node.name for node in candidates if available_on(claim, node))
-    key = ("claim", claim.reach)
-    if key not in store.node_queries:
-        store.node_queries[key] = frozenset(node.name for node in store.nodes if available_on(claim, node))
-    return store.node_queries[key]
+    return store.about_nodes(
+        ("claim", claim.reach),
+        lambda: frozenset(node.name for node in store.nodes if available_on(claim, node)),
+    )

@@ -3,6 +3,8 @@
 import contextlib
 import time
 
+from msgspec.structs import replace
+
 from sidestep.cluster import lease, sources
 from sidestep.cluster.client import ApiError, Client
 from sidestep.cluster.members import brake_in, members_of
@@ -13,10 +15,11 @@ from sidestep.cluster.webhooks import steering_registered
 from sidestep.model.detour import GROUP_KIND, Detour, detour_name
 from sidestep.model.modes import Mode
 from sidestep.model.names import WORKLOAD_GROUP
-from sidestep.model.pod import Pod
-from sidestep.model.record import Ref
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.model.times import parse_time
+from sidestep.steering.block import Block
 from sidestep.steering.snapshot import Member, Snapshot
 
 _LEASE_LOOKS_DEAD = 60
@@ -35,6 +38,23 @@ async def operator_notes(client: Client, own_namespace: str, store: Store) -> li
                 f"No operator is leading in {own_namespace}, so nothing is being done; try `sidestep doctor`."
             ]
     return []
+
+
+def _template(owner: Ref, body: Json) -> Json:
+    """Only the built-in kinds are known to keep a pod template there."""
+    spec = (body.get("spec") or {}) if owner.group in ("", "apps", "batch") else {}
+    template: Json = ((spec.get("jobTemplate") or {}).get("spec") or spec).get("template") or {}
+    return template
+
+
+def _stored_refusal(detour: Detour, pods: list[Pod]) -> dict[str, tuple[Block, float]]:
+    """Only the operator knows that an eviction was tried and refused."""
+    return {
+        pod.uid: (Block(c.reason, c.message.partition("is not evicted: ")[2].rstrip(".")), 0.0)
+        for c in detour.conditions
+        if c.reason in ("RateLimited", "EvictionRefused")
+        for pod in pods
+    }
 
 
 class Inquiry:
@@ -67,10 +87,15 @@ class Inquiry:
 
     async def stand_in(self, owner: Ref) -> Member:
         """A pod as `owner` would make it, for a workload that has none just now."""
-        pod = Pod(namespace=self._namespace, controller=owner)
-        if owner.kind == GROUP_KIND:
-            pod = Pod(namespace=self._namespace, annotations={WORKLOAD_GROUP: owner.name})
-        return (await self._members([pod]))[0]
+        template: Json = {"metadata": {"annotations": {WORKLOAD_GROUP: owner.name}}}
+        if owner.kind != GROUP_KIND:
+            resource = await self._client.find(owner.api_version, owner.kind)
+            body = await self._client.get(resource, self._namespace, owner.name) if resource else None
+            template = _template(owner, body or {})
+        pod = parse_pod(
+            {**template, "metadata": {**(template.get("metadata") or {}), "namespace": self._namespace}}
+        )
+        return (await self._members([pod if owner.kind == GROUP_KIND else replace(pod, controller=owner)]))[0]
 
     async def _members(self, pods: list[Pod]) -> list[Member]:
         return await members_of(pods, self._owners, self.store, time.time())
@@ -97,5 +122,6 @@ class Inquiry:
             members=await self._members(pods),
             stored_at={record.name: record.since for record in detour.nodes},
             webhook=webhook,
+            refused=_stored_refusal(detour, pods),
             brake=await brake_in(self._namespace, self._owners, self.store, time.time()),
         )

@@ -54,8 +54,9 @@ class Source:
             store.table(self.kind).put(record)
 
 
-# A field selector cannot say "Warning or Pulling", so it names the common Normal events instead.
-_ROUTINE = ("Scheduled", "Pulled", "Created", "Started", "Killing")
+# A field selector cannot say "Warning or Pulling", so it names the common Normal events instead,
+# and the one Warning that is about no node.
+_ROUTINE = ("Scheduled", "Pulled", "Created", "Started", "Killing", "FailedScheduling")
 _EVENT_FIELDS = ",".join(("involvedObject.kind=Pod", *(f"reason!={reason}" for reason in _ROUTINE)))
 
 NAMESPACES = Source(resources.NAMESPACES, Namespace, parse_namespace)

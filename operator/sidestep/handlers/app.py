@@ -15,7 +15,7 @@ from sidestep.cluster.metrics import BUILD, LEADER, PAUSED, READY, WATCHES_STALL
 from sidestep.cluster.owners import Owners
 from sidestep.cluster.pause import paused_until
 from sidestep.cluster.writer import Writer
-from sidestep.handlers import capacity, claims, quota, steering
+from sidestep.handlers import capacity, claims, quota, spelling, steering
 from sidestep.handlers.options import Options
 from sidestep.handlers.runtime import Loop, Runtime, every, supervised
 from sidestep.handlers.servers import listening, status_app
@@ -26,7 +26,7 @@ from sidestep.model.store import Store
 
 log = logging.getLogger(__name__)
 
-FEATURES = (steering.install, claims.install, capacity.install, quota.install)
+FEATURES = (steering.install, claims.install, capacity.install, quota.install, spelling.install)
 
 
 async def run_operator(options: Options) -> None:
@@ -79,7 +79,10 @@ async def _assemble(options: Options, client: Client) -> Runtime:
         raise SidestepError(
             f"Sidestep's own namespace {options.namespace} does not exist; create it, or set --namespace"
         )
-    store, lease = Store(mode=options.mode), Lease(client, options.namespace, options.lease_duration)
+    store, lease = (
+        Store(mode=options.mode, partial=options.filtered),
+        Lease(client, options.namespace, options.lease_duration),
+    )
     runtime = Runtime(
         options=options,
         client=client,

@@ -21,3 +21,16 @@ class Options:
     shutdown_delay: float = 0.0
     lease_duration: float = 15.0
     watch_timeout: float = 60.0
+    watch_namespace: tuple[str, ...] = ()
+    ignore_namespace: tuple[str, ...] = ()
+
+    @property
+    def filtered(self) -> bool:
+        return bool(self.watch_namespace or self.ignore_namespace)
+
+    def watches(self, namespace: str) -> bool:
+        return (
+            namespace in self.watch_namespace
+            if self.watch_namespace
+            else namespace not in self.ignore_namespace
+        )

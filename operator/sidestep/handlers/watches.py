@@ -17,6 +17,7 @@ import msgspec
 
 from sidestep.cluster.client import PAGE_SIZE
 from sidestep.cluster.mirror import Mirror
+from sidestep.cluster.resources import Resource
 from sidestep.handlers.runtime import Runtime
 from sidestep.model.record import Json
 
@@ -24,7 +25,12 @@ from sidestep.model.record import Json
 class Watches:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._mirrors = {source.resource.path(): Mirror(source, runtime.store) for source in runtime.sources}
+        only = runtime.options.watch_namespace
+        self._mirrors = {
+            source.resource.path(namespace): Mirror(source, runtime.store, namespace)
+            for source in runtime.sources
+            for namespace in (only if only and source.resource.namespaced else ("",))
+        }
 
     def stalled(self) -> list[str]:
         """The server ends each watch after the timeout, so a live one has been reopened since."""
@@ -38,14 +44,15 @@ class Watches:
         """
         registry = kopf.OperatorRegistry()
         kopf.on.login(registry=registry)(self._login)
-        for mirror in self._mirrors.values():
-            _subscribe(registry, mirror)
+        for source in self._runtime.sources:
+            self._subscribe(registry, source.resource)
         earlier = asyncio.all_tasks()
         tasks = await kopf.spawn_tasks(
             registry=registry,
             settings=self._settings(),
             standalone=True,
-            clusterwide=True,
+            clusterwide=not self._runtime.options.watch_namespace,
+            namespaces=self._runtime.options.watch_namespace,
             # kopf would look the user up, and a container's user has no entry in /etc/passwd.
             identity=cast(Any, self._runtime.lease.identity),
         )
@@ -67,10 +74,26 @@ class Watches:
         settings.watching.chunk_size = PAGE_SIZE
         settings.watching.server_timeout = round(self._runtime.options.watch_timeout)
         settings.watching.inactivity_timeout = self._runtime.options.watch_timeout + 5
+        ignored = [f"metadata.namespace!={name}" for name in self._runtime.options.ignore_namespace]
         for source in self._runtime.sources:
-            if source.fields:
-                settings.watching.field_selectors[source.resource[:3]] = source.fields
+            if fields := ",".join(
+                filter(None, [source.fields, *(ignored if source.resource.namespaced else ())])
+            ):
+                settings.watching.field_selectors[source.resource[:3]] = fields
         return settings
+
+    def _subscribe(self, registry: kopf.OperatorRegistry, resource: Resource) -> None:
+        mirrors = {m.namespace: m for m in self._mirrors.values() if m.source.resource == resource}
+
+        @kopf.on.event(
+            group=resource.group,
+            version=resource.version,
+            plural=resource.plural,
+            id=str(resource),
+            registry=registry,
+        )
+        async def on_event(event: Any, namespace: str | None, **_: Any) -> None:
+            (mirrors.get("") or mirrors[namespace or ""]).on_event(event["type"], event["object"])
 
     async def _login(self, **_: Any) -> kopf.AiohttpSession:
         watches = self
@@ -113,20 +136,6 @@ class Watches:
         if all(mirror.complete for mirror in self._mirrors.values()):
             self._runtime.synced.set()
         return {"metadata": body["metadata"], "items": []}
-
-
-def _subscribe(registry: kopf.OperatorRegistry, mirror: Mirror) -> None:
-    resource = mirror.source.resource
-
-    @kopf.on.event(
-        group=resource.group,
-        version=resource.version,
-        plural=resource.plural,
-        id=str(resource),
-        registry=registry,
-    )
-    async def on_event(event: Any, **_: Any) -> None:
-        mirror.on_event(event["type"], event["object"])
 
 
 class _KeepTrying(Iterable[float]):

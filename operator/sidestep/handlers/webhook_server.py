@@ -54,7 +54,7 @@ class WebhookServer:
         reviewers = {**runtime.webhooks, STEER_PATH: _answering_probes(runtime.webhooks[STEER_PATH])}
         front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         front.sni_callback = self._choose
-        async with listening(admission_app(reviewers, runtime.synced), host, port, "webhooks", front):
+        async with listening(admission_app(reviewers, runtime.knows), host, port, "webhooks", front):
             await self._refresh(certificates)  # At the start, a missing right ends the process.
             keeper = asyncio.create_task(supervised("certificates", lambda: self._keep(certificates)))
             try:

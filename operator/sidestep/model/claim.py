@@ -60,3 +60,8 @@ def parse_claim(body: Json) -> Claim:
         reach=parse_node_selector(allocation.get("nodeSelector")),
         consumers=msgspec.convert(status.get("reservedFor") or (), tuple[Consumer, ...]),
     )
+
+
+def pools_of(claim: Claim) -> set[tuple[str, str]]:
+    """Each as its driver and its name."""
+    return {(device.driver, device.pool) for device in claim.devices}

@@ -13,6 +13,7 @@ class PodEvent(Record, frozen=True, kw_only=True, gc=False):
     pod_uid: str
     reason: str
     message: str = ""
+    first_at: float = 0.0
     at: float = 0.0
 
 
@@ -25,11 +26,13 @@ def parse_event(body: Json) -> PodEvent | None:
         or body.get("lastTimestamp")
         or body.get("eventTime")
     )
+    created = body["metadata"].get("creationTimestamp")
     message = (body.get("message") or "").removeprefix("(combined from similar events): ")
     return PodEvent(
         **identity(body),
         pod_uid=about.get("uid", ""),
         reason=sys.intern(clip(reason, 128)),
         message="" if reason == PULLING else clip(message),
-        at=parse_time(seen or body["metadata"].get("creationTimestamp")),
+        first_at=parse_time(body.get("firstTimestamp") or body.get("eventTime") or seen or created),
+        at=parse_time(seen or created),
     )

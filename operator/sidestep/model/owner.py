@@ -10,6 +10,7 @@ class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
 
     limit: int = 6
     limit_per_index: int | None = None
+    parallelism: int = 1
     failed: int = 0
     uncounted: int = 0
     rules: tuple[Json, ...] = ()
@@ -55,6 +56,7 @@ def _budget(spec: Json, status: Json) -> JobBudget:
     return JobBudget(
         limit=spec.get("backoffLimit", 6),
         limit_per_index=spec.get("backoffLimitPerIndex"),
+        parallelism=max(1, spec.get("parallelism", 1)),
         failed=status.get("failed", 0),
         uncounted=len((status.get("uncountedTerminatedPods") or {}).get("failed") or ()),
         rules=tuple((spec.get("podFailurePolicy") or {}).get("rules") or ()),

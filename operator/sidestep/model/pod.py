@@ -1,6 +1,7 @@
 """The record of a pod."""
 
 import sys
+import zlib
 from functools import lru_cache
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from sidestep.model import names
 from sidestep.model.exclusions import Exclusions, parse_exclusions
 from sidestep.model.placement import Placement, parse_placement
+from sidestep.model.quantity import QuantityError
 from sidestep.model.record import (
     Json,
     Labels,
@@ -29,7 +31,7 @@ _KUEUE_TOPOLOGY_MARKS = frozenset(
 )
 _LOST = "ContainerStatusUnknown"
 # Exits that the kubelet reports for a container whose process never existed.
-_NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", _LOST})
+NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", _LOST})
 
 
 class Trouble(msgspec.Struct, frozen=True, gc=False):
@@ -54,6 +56,8 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     labels: Labels = {}
     annotations: Labels = {}
     controller: Ref | None = None
+    # For a pod without a controller, a digest of its images, which stands in as its revision.
+    images: str = ""
     created_at: float = 0.0
     deleted_at: float = 0.0
 
@@ -106,7 +110,7 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
 
     @property
     def revision(self) -> str:
-        uid = self.controller.uid if self.controller else ""
+        uid = self.controller.uid if self.controller else self.images
         template = self.labels.get("controller-revision-hash")
         return f"{uid}/{template}" if template else uid
 
@@ -132,13 +136,14 @@ def parse_pod(body: Json) -> Pod:
         labels=shared(meta.get("labels")),
         annotations=annotations,
         controller=controller,
+        images="" if controller else _images(spec),
         created_at=created_at,
         deleted_at=parse_time(meta.get("deletionTimestamp")),
         node=sys.intern(spec.get("nodeName") or ""),
         exempt=_exemption(meta, controller, gates),
         gates=gates,
         placement=parse_placement(spec, annotations.get(names.EXCLUSIONS)),
-        requests=_shared_requests(tuple(pod_requests(spec, status).items())),
+        requests=_requests(spec, status),
         priority=spec.get("priority") or 0,
         preempts=spec.get("preemptionPolicy") != "Never",
         volume_claims=tuple(c["claimName"] for v in volumes if (c := v.get("persistentVolumeClaim"))),
@@ -160,6 +165,19 @@ def parse_pod(body: Json) -> Pod:
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
     )
+
+
+def _images(spec: Json) -> str:
+    images = " ".join(container.get("image", "") for container in spec.get("containers") or ())
+    return sys.intern(f"images-{zlib.crc32(images.encode()):08x}")
+
+
+def _requests(spec: Json, status: Json) -> Resources:
+    try:
+        return _shared_requests(tuple(pod_requests(spec, status).items()))
+    except QuantityError:
+        # A size past our limits fits no node, but the pod must still be seen, or our gate would stay on it.
+        return {}
 
 
 @lru_cache(maxsize=2048)
@@ -206,7 +224,7 @@ def _started_at(status: Json, containers: list[Json], ready: Json, bound_at: flo
         restarted = container.get("restartCount")
         for state in (container.get("state") or {}, container.get("lastState") or {}):
             run = state.get("running", state.get("terminated"))
-            if run is not None and run.get("reason") not in _NEVER_RAN:
+            if run is not None and run.get("reason") not in NEVER_RAN:
                 # After a restart the first start is no longer on record.
                 first = 0.0 if restarted else parse_time(run.get("startedAt"))
                 starts.append(first if first > 0 else bound_at)

@@ -1,12 +1,12 @@
 """The Store: Sidestep's picture of the cluster, for the operator and the reports alike."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import msgspec
 from cachetools import LRUCache
 
-from sidestep.model.claim import Claim
+from sidestep.model.claim import Claim, pools_of
 from sidestep.model.detour import Detour
 from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.event import PodEvent
@@ -22,9 +22,13 @@ from sidestep.model.requests import Resources, total
 from sidestep.model.table import R, Table
 from sidestep.model.volumes import StorageClass, Volume, VolumeClaim
 
+T = TypeVar("T")
+
 
 class Store:
-    def __init__(self, *, mode: Mode = Mode.ENFORCE) -> None:
+    def __init__(self, *, mode: Mode = Mode.ENFORCE, partial: bool = False) -> None:
+        # Some namespaces are not watched, so what the nodes hold is not known.
+        self.partial = partial
         self._tables: dict[type[Record], Table[Any]] = {}
         self.namespaces = self.table(Namespace)
         self.nodes = self.table(Node)
@@ -58,10 +62,10 @@ class Store:
         self.events_by_pod = self.events.index(lambda e: ((e.namespace, e.pod_uid),))
         self.nodes_by_hostname = self.nodes.index(lambda n: (n.labels.get(HOSTNAME_LABEL),))
         self.slices_by_node = self.slices.index(lambda s: (s.node,))
+        self.claims_by_pool = self.claims.index(pools_of)
         self.detours_by_node = self.detours.index(lambda d: [r.name for r in (*d.nodes, *d.ended)])
 
-        # For answers that depend on every node and device; emptied when one of them changes.
-        self.node_queries: LRUCache[Hashable, Any] = LRUCache(maxsize=64)
+        self._answers: LRUCache[Hashable, Any] = LRUCache(maxsize=64)
         self._held: dict[str, Resources] = {}
         self._priorities: dict[int, int] = {}
         self.pods.listen(self._pod_changed)
@@ -85,6 +89,13 @@ class Store:
         limits = [(paused, "a pause"), (self.mode, "--mode"), (self.defaults.mode, "the policy default")]
         return min(limits, key=lambda limit: limit[0])
 
+    def about_nodes(self, question: Hashable, work_out: Callable[[], T]) -> T:
+        """Keeps an answer that depends on every node and device, until one of them changes."""
+        if question not in self._answers:
+            self._answers[question] = work_out()
+        answer: T = self._answers[question]
+        return answer
+
     def held_on(self, node: str) -> Resources:
         """What the node's unfinished pods request, with their number as `pods`."""
         if node not in self._held:
@@ -97,7 +108,7 @@ class Store:
     @property
     def lowest_priority(self) -> int:
         """Of the pods that hold room on a node."""
-        return min(self._priorities, default=0)
+        return min([*self._priorities, *([0] if self.partial else [])], default=0)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         for pod, step in ((old, -1), (new, 1)):
@@ -108,4 +119,4 @@ class Store:
 
     def _supply_changed(self, old: Record | None, new: Record | None) -> None:
         if not (old and new and msgspec.structs.replace(old, version=new.version) == new):
-            self.node_queries.clear()
+            self._answers.clear()

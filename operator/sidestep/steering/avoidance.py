@@ -6,9 +6,10 @@ from typing import NamedTuple
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.pod import Pod
 from sidestep.model.store import Store
-from sidestep.steering.eligibility import eligible_nodes, has_room
+from sidestep.steering.eligibility import eligible_nodes
 from sidestep.steering.reach import reach_of
 from sidestep.steering.replacement import irreplaceable
+from sidestep.steering.room import has_room
 from sidestep.steering.subject import Subject
 
 _KUEUE_GATE = "kueue.x-k8s.io/admission"
@@ -71,16 +72,19 @@ def choose(
     if pod.revision not in detour.proven:
         cap = min(cap, max(1, count * percent // 100))
     added = candidates[: max(0, cap - kept)]
+    if count > kept:
+        # A node that is cordoned or tainted just now costs nothing to exclude, and may come back unmended.
+        added += [name for name in fresh if name not in eligible]
 
-    if len(added) == len(candidates):
-        why = "it could not run there just now anyway"
+    if not count:
+        why = "no node is eligible just now"
     elif cap >= count - 1:
         why = "it must keep one eligible node"
     else:
         why = f"at most {percent}% of its eligible nodes are excluded until a pod of its revision has started"
-    if not need_room and (block := irreplaceable(pod, subject, store)):
+    if not need_room and (block := irreplaceable(pod, subject, store, with_siblings=True)):
         need_room = f"it could not be replaced later ({block.message})"
-    if added and need_room and not has_room(pod, eligible, {*keeping, *added}, store):
-        added, why = [], f"no other eligible node has room now, and {need_room}"
+    if added and need_room and not has_room(pod, reach, eligible, {*keeping, *added}, store):
+        added, why = [], f"no other eligible node is known to have room now, and {need_room}"
     required = set(added)
     return Avoidance((*keeping, *added), tuple(name for name in fresh if name not in required), why)

@@ -17,12 +17,14 @@ def namespace_brake(members: Iterable[Member], now: float) -> Block | None:
     """Takes the live, bound pods of a whole namespace."""
     steerable = [m for m in members if m.steerable]
     used = {m.pod.node for m in steerable}
+    # A bad image tag says nothing about the cluster, but a pull that worked before does.
+    running = {m.pod.revision for m in steerable if m.pod.started_at}
     stuck = {
         pod.node
         for pod, _, evidence in steerable
         if evidence
         and evidence.stuck
-        and evidence.verdict == Verdict.AVOID
+        and (evidence.verdict == Verdict.AVOID or (evidence.blames and pod.revision in running))
         and now >= evidence.since + min(evidence.after, _EARLY)
     }
     if len(stuck) >= WIDESPREAD and 2 * len(stuck) > len(used):

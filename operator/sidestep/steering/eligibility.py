@@ -1,7 +1,7 @@
 """The nodes on which a pod could run."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 
 from sidestep.model.node import Node
 from sidestep.model.placement import Placement
@@ -20,7 +20,7 @@ class Eligible:
         def suits(node: Node) -> bool:
             return (
                 _admits(node, pod.placement)
-                and _fits(pod.requests, node, {})
+                and slots(pod.requests, node, {}) > 0
                 and _reaches(node, reach, store)
             )
 
@@ -51,25 +51,7 @@ class Eligible:
 def eligible_nodes(pod: Pod, reach: Reach, store: Store) -> Eligible:
     """Leaves aside Sidestep's own exclusions, and whatever runs on the nodes just now."""
     key = (pod.placement, tuple(pod.requests.items()), reach)
-    eligible: Eligible | None = store.node_queries.get(key)
-    if eligible is None:
-        eligible = store.node_queries[key] = Eligible(pod, reach, store)
-    return eligible
-
-
-def has_room(pod: Pod, eligible: Iterable[str], excluded: Collection[str], store: Store) -> bool:
-    """Whether the pod could be bound now to an eligible node that is not excluded, preempting nobody."""
-    for name in eligible:
-        node = store.nodes.named("", name)
-        if name in excluded or node is None or not _fits(pod.requests, node, store.held_on(name)):
-            continue
-        # Anti-affinity, spread and host ports mostly set a pod against others of its kind.
-        if not (
-            pod.placement.choosy
-            and any(other.placement == pod.placement for other in store.pods_on_node[name])
-        ):
-            return True
-    return False
+    return store.about_nodes(key, lambda: Eligible(pod, reach, store))
 
 
 def _admits(node: Node, placement: Placement) -> bool:
@@ -82,10 +64,12 @@ def _admits(node: Node, placement: Placement) -> bool:
     )
 
 
-def _fits(requests: Resources, node: Node, held: Resources) -> bool:
-    return all(
-        not amount or amount <= node.allocatable.get(name, 0) - held.get(name, 0)
-        for name, amount in (*requests.items(), ("pods", ONE))
+def slots(requests: Resources, node: Node, held: Resources) -> int:
+    """How many more pods of this size the node takes."""
+    sizes = (*requests.items(), ("pods", ONE))
+    return max(
+        0,
+        min((node.allocatable.get(name, 0) - held.get(name, 0)) // size for name, size in sizes if size > 0),
     )
 
 

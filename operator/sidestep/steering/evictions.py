@@ -21,6 +21,10 @@ from sidestep.steering.subject import came_gated
 STUCK, STRANDED = "stuck", "stranded"
 # After a replacement has come unsteered, how long until another eviction is tried.
 _UNSTEERED_PAUSE = 300.0
+_INHERITED = Block(
+    "InheritedExclusion",
+    "the exclusion is older than the pod, so it was copied into the template; remove it there",
+)
 
 
 class Eviction(NamedTuple):
@@ -30,6 +34,12 @@ class Eviction(NamedTuple):
     # None if it may go ahead, at `not_before`.
     block: Block | None
     not_before: float = 0.0
+    # Why the last try failed. It is tried again at `not_before`.
+    refusal: Block | None = None
+
+    @property
+    def obstacle(self) -> Block | None:
+        return self.block or self.refusal
 
     @property
     def costly(self) -> bool:
@@ -49,7 +59,8 @@ def for_stuck(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> 
         or _mode(found)
     )
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
-    return Eviction(found, STUCK, why, block, snapshot.stored_at.get(pod.node, math.inf) + SETTLE)
+    settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
+    return Eviction(found, STUCK, why, block, max(settled, evidence.due if evidence else 0.0))
 
 
 def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Eviction | None:
@@ -67,7 +78,8 @@ def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) 
     else:
         return None
     ends = [record.expires_at for record in detour.ended if record.name in freed]
-    block = irreplaceable(pod, subject, store) or _mode(found)
+    inherited = freed and pod.created_at > max([snapshot.known_since, *ends]) + SETTLE
+    block = (_INHERITED if inherited else None) or irreplaceable(pod, subject, store) or _mode(found)
     return Eviction(found, STRANDED, why, block, max([pod.created_at + 1, *ends]) + SETTLE)
 
 

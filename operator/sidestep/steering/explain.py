@@ -119,7 +119,9 @@ def _pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]
     for eviction in plan.evictions:
         if eviction.member.pod.uid == pod.uid:
             outcome = (
-                f"Not evicted: {eviction.block.message}" if eviction.block else "It is due to be evicted"
+                f"Not evicted: {eviction.obstacle.message}"
+                if eviction.obstacle
+                else "It is due to be evicted"
             )
             lines.append(f"It is {eviction.why}. {outcome}.")
     return lines
@@ -137,6 +139,8 @@ def _evidence(found: Member, snapshot: Snapshot, now: float) -> list[str]:
         outcome = "That is not the node's fault, so it is ignored."
     elif any(record.name == pod.node and short(pod) in record.counted for record in records):
         outcome = f"It has been counted against {pod.node}."
+    elif found.subject.alone:
+        outcome = "That is not recorded, since no pod comes after this one."
     elif not found.steerable:
         outcome = "That would count against the node, but steering is disabled."
     elif evidence.verdict != Verdict.AVOID and not runs_elsewhere(pod, snapshot):

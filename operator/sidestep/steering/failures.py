@@ -1,6 +1,6 @@
 """Pods that have just failed and are not yet counted.
 
-A Failed pod is evidence once, when it fails. That is what keeps the thousands that may lie around
+A Failed pod is evidence once, when it is seen to fail. That is what keeps the thousands that may lie around
 from bringing back a record that was cleared or has expired.
 """
 
@@ -8,21 +8,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sidestep.model.pod import Pod
-from sidestep.model.store import Store
 
 KEEP_FOR = 120.0
 _MAX_PENDING = 10_000
-# A leader may have gone on counting for this long after it last renewed its Lease.
-_AFTER_RENEWAL = 3.0
 
 
 class Failure(NamedTuple):
     pod: Pod
     at: float
-
-
-def failed_at(pod: Pod) -> float:
-    return max([pod.bound_at, *(trouble.at for trouble in pod.troubles)])
 
 
 class Failures:
@@ -51,10 +44,6 @@ class Failures:
                 break
             del self._pending[oldest.pod.uid]
 
-    def take_over(self, store: Store, *, last_renewal: float, now: float) -> None:
-        """Keeps what the previous leader cannot have counted, and adds what failed while nobody watched."""
+    def take_over(self, last_renewal: float) -> None:
+        """Keeps only what the previous leader may not have counted."""
         self._pending = {uid: f for uid, f in self._pending.items() if f.at > last_renewal - 1}
-        earliest = max(last_renewal + _AFTER_RENEWAL, now - store.defaults.avoid_for)
-        missed = [pod for pod in store.pods if pod.phase == "Failed" and earliest < failed_at(pod)]
-        for pod in missed[-_MAX_PENDING:]:
-            self._pending.setdefault(pod.uid, Failure(pod, now))

@@ -20,10 +20,10 @@ class Adjustment(NamedTuple):
 
 
 def held_until(found: Member, detour: Detour) -> float:
-    """When the pod's back-off gate lifts; 0 for at once."""
+    """When a back-off lets our gates on the pod lift; 0 for at once."""
     pod, subject, _ = found
     backoff = holds_back(detour, pod, subject)
-    if backoff and names.BACKOFF_GATE in pod.gates and subject.mode == Mode.ENFORCE:
+    if backoff and not names.OUR_GATES.isdisjoint(pod.gates) and subject.mode == Mode.ENFORCE:
         return pod.created_at + min(backoff.delay_seconds, MAX_DELAY)
     return 0.0
 

@@ -35,7 +35,9 @@ def costs_a_retry(job: JobBudget, pod: Pod) -> bool:
     return "Count" in _possible_actions(job, pod)
 
 
-def job_block(job: JobBudget, pod: Pod, *, already_spent: int = 0) -> Block | None:
+def job_block(
+    job: JobBudget, pod: Pod, *, already_spent: int = 0, with_siblings: bool = False
+) -> Block | None:
     actions = _possible_actions(job, pod)
     if job.stopped:
         return Block("JobStopped", "its Job is finished or suspended, and would not replace it")
@@ -43,7 +45,7 @@ def job_block(job: JobBudget, pod: Pod, *, already_spent: int = 0) -> Block | No
         return Block(
             "JobWouldFail", f"a {min(fatal)} rule of its Job's podFailurePolicy could match the eviction"
         )
-    left = job.limit - job.failed - job.uncounted
+    left = job.limit - job.failed - job.uncounted - (job.parallelism - 1) * with_siblings
     if job.limit_per_index is not None:
         left = min(left, job.limit_per_index - pod.index_failures)
     if "Count" in actions and left - already_spent < 2:

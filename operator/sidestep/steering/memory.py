@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from cachetools import TLRUCache, TTLCache
+from cachetools import LRUCache, TLRUCache
 from msgspec.structs import replace
 
 from sidestep.model.detour import Detour, detour_name
@@ -29,7 +29,8 @@ class Memory:
         self._in_force: TLRUCache[Key, Detour] = TLRUCache(math.inf, _in_force_until, timer=clock)
         self._drafts: dict[str, dict[Ref, Detour]] = {}
         self._stored_at: dict[Key, dict[str, float]] = {}
-        self._cleared_at: TTLCache[Key, float] = TTLCache(100_000, 12 * 3600, timer=clock)
+        self._cleared_at: LRUCache[Key, float] = LRUCache(10_000)
+        self._forgot_at: LRUCache[Key, float] = LRUCache(10_000)
         store.detours.listen(self._stored)
 
     def concerns(self, namespace: str) -> bool:
@@ -56,6 +57,10 @@ class Memory:
     def cleared_at(self, key: Key) -> float:
         """When a record was last taken away before its time, or the whole Detour was."""
         return self._cleared_at.get(key, 0.0)
+
+    def forgot_at(self, key: Key) -> float:
+        """When any record last went, an ended one too."""
+        return self._forgot_at.get(key, 0.0)
 
     def draft(self, detour: Detour) -> None:
         self._drafts.setdefault(detour.namespace, {})[detour.workload] = detour
@@ -87,6 +92,8 @@ class Memory:
         kept = {record.name for record in (*new.nodes, *new.ended)} if new else set()
         if old and any(record.name not in kept for record in old.nodes):
             self._cleared_at[key] = now
+        if old and any(record.name not in kept for record in (*old.nodes, *old.ended)):
+            self._forgot_at[key] = now
         seen = self._stored_at.pop(key, {})
         if new and new.nodes:
             self._stored_at[key] = {record.name: seen.get(record.name, now) for record in new.nodes}

@@ -14,6 +14,7 @@ from sidestep.steering.avoidance import choose
 from sidestep.steering.evictions import Eviction
 from sidestep.steering.learning import learn
 from sidestep.steering.snapshot import Member, Snapshot
+from sidestep.steering.subject import came_gated
 
 
 class Plan(NamedTuple):
@@ -40,13 +41,17 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     wanted += [e for m in snapshot.members if (e := evictions.for_stranded(m, detour, snapshot, now))]
     wanted = [eviction for eviction in wanted if eviction.member.pod.uid not in snapshot.evicted]
     wanted.sort(key=lambda eviction: (eviction.member.pod.created_at, eviction.member.pod.name))
-    wanted = [e._replace(block=e.block or snapshot.refused.get(e.member.pod.uid)) for e in wanted]
+    wanted = [_after_refusal(eviction, snapshot) for eviction in wanted]
     wanted = evictions.one_costly_at_a_time(wanted, snapshot)
 
-    sample = representative(snapshot)
+    sample = _representative(snapshot)
     if sample:
         detour = replace(detour, mode=str(sample.subject.mode))
-    conditions = (_steering(detour, sample, snapshot, now), _blocked(wanted), _backing_off(detour))
+    conditions = (
+        _steering(detour, sample, snapshot, now),
+        _blocked(wanted),
+        _backing_off(detour, sample, snapshot),
+    )
     times = [
         *lesson.wake,
         *(gates.held_until(m, detour) for m in gated),
@@ -63,7 +68,12 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     )
 
 
-def representative(snapshot: Snapshot) -> Member | None:
+def _after_refusal(eviction: Eviction, snapshot: Snapshot) -> Eviction:
+    refusal, retry_at = snapshot.refused.get(eviction.member.pod.uid, (None, 0.0))
+    return eviction._replace(refusal=refusal, not_before=max(eviction.not_before, retry_at))
+
+
+def _representative(snapshot: Snapshot) -> Member | None:
     """The pod that the workload's next one will most likely resemble."""
     found = [m for m in (*snapshot.members, *snapshot.failures) if not m.pod.exempt]
     return max(found, key=lambda m: (m.subject.mode, m.pod.created_at, m.pod.name), default=None)
@@ -87,7 +97,7 @@ def _steering(detour: Detour, sample: Member | None, snapshot: Snapshot, now: fl
 
 
 def _blocked(wanted: list[Eviction]) -> Condition:
-    blocked = [(eviction, eviction.block) for eviction in wanted if eviction.block]
+    blocked = [(eviction, eviction.obstacle) for eviction in wanted if eviction.obstacle]
     if not blocked:
         return condition("EvictionBlocked", False, "None", "No eviction is held back.")
     eviction, block = blocked[0]
@@ -96,9 +106,13 @@ def _blocked(wanted: list[Eviction]) -> Condition:
     return condition("EvictionBlocked", True, block.reason, text)
 
 
-def _backing_off(detour: Detour) -> Condition:
+def _backing_off(detour: Detour, sample: Member | None, snapshot: Snapshot) -> Condition:
     if not detour.backoffs:
         return condition("BackingOff", False, "None", "New pods are not delayed.")
+    if sample and not (snapshot.webhook or came_gated(sample.pod)):
+        return condition(
+            "BackingOff", False, "NoSteeringPath", "Neither our webhook nor our gate sees its new pods."
+        )
     delay = format_duration(max(entry.delay_seconds for entry in detour.backoffs))
     enforced = detour.mode == str(Mode.ENFORCE)
     wait = "wait" if enforced else "would wait"

@@ -91,7 +91,6 @@ def _likely_driver(pod: Pod, failed_on: list[str], store: Store) -> frozenset[st
 
 
 def _nodes_offering(driver: str, store: Store) -> frozenset[str]:
-    key = ("driver", driver)
-    if key not in store.node_queries:
-        store.node_queries[key] = frozenset(s.node for s in store.slices if s.driver == driver)
-    return store.node_queries[key]
+    return store.about_nodes(
+        ("driver", driver), lambda: frozenset(s.node for s in store.slices if s.driver == driver)
+    )

@@ -14,8 +14,13 @@ _RECREATING = {
 }
 
 
-def irreplaceable(pod: Pod, subject: Subject, store: Store, *, already_spent: int = 0) -> Block | None:
-    """`already_spent` asks about the pod that would follow that many evictions."""
+def irreplaceable(
+    pod: Pod, subject: Subject, store: Store, *, already_spent: int = 0, with_siblings: bool = False
+) -> Block | None:
+    """`already_spent` asks about the pod that would follow that many evictions.
+
+    `with_siblings` asks whether all of a Job's pods could be replaced, since they share its retries.
+    """
     if not subject.settings.evict or not store.defaults.evictions_per_minute:
         return Block("EvictionDisabled", "the policy allows no evictions")
     if not subject.chain:
@@ -28,7 +33,11 @@ def irreplaceable(pod: Pod, subject: Subject, store: Store, *, already_spent: in
     if known or (ref.is_a("", "Pod") and pod.labels.get("spark-role") == "executor"):
         if not owner.readable:
             return Block("OwnerGone", f"{ref} is gone or cannot be read")
-        return job_block(owner.job, pod, already_spent=already_spent) if owner.job else None
+        return (
+            job_block(owner.job, pod, already_spent=already_spent, with_siblings=with_siblings)
+            if owner.job
+            else None
+        )
     if subject.settings.extra_owner_kinds.isdisjoint((ref.kind, f"{ref.kind}.{ref.group}")):
         return Block(
             "OwnerUnknown",

@@ -1,5 +1,6 @@
 """All that is known about one workload at the moment of a decision."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from sidestep.model.modes import Mode
 from sidestep.model.pod import Pod
 from sidestep.model.store import Store
 from sidestep.steering.block import Block
-from sidestep.steering.evidence import Evidence, judge
+from sidestep.steering.evidence import Evidence
+from sidestep.steering.judge import judge
 from sidestep.steering.subject import Subject
 
 
@@ -46,5 +48,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     brake: Block | None = None
     # Pods that we have evicted, which the Store may not show yet.
     evicted: Collection[str] = ()
-    # Pods whose eviction has just been refused, by the API server or the rate limit.
-    refused: Mapping[str, Block] = {}
+    # Why a pod's eviction was refused, by the API server or the rate limit, and when to try again.
+    refused: Mapping[str, tuple[Block, float]] = {}
+    # Since this time no record has gone without a trace in `detour`.
+    known_since: float = math.inf

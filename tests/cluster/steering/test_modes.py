@@ -50,8 +50,16 @@ def test_a_namespace_opts_in_stuck_pods_that_were_already_there(world, kube):
     kube.create(
         build.deployment("typo", 1, {"sidestep.dev/steering": "enforec", "sidestep.dev/policy": "nope"})
     )
+    eventually(
+        lambda: (
+            kube.create(build.job("typo", {"sidestep.dev/steering": "yse"}), dryRun="All")
+            and "'yse'" in kube.warnings
+        )
+    )
     assert "'enforec'" in eventually(lambda: kube.events("InvalidAnnotation"))[0]["message"]
     assert "'nope'" in eventually(lambda: kube.events("PolicyNotUsable"))[0]["message"]
+    kube.create(build.cron_job("idle", pod_annotations=STEER))
+    assert "Set to Enforce by the pod" in world.cli("explain", "cj/idle", "-n", world.namespace).stdout
     assert "Not opted in" in world.cli("explain", "deployment/web", "-n", world.namespace).stdout
     kube.annotate(
         "Namespace", world.namespace, {"sidestep.dev/steering": "true", "sidestep.dev/policy": "quick"}

@@ -1,6 +1,9 @@
 import pytest
 
+from sidestep.model.claim import AllocatedDevice, Claim
+from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.placement import parse_placement
+from sidestep.model.pod import PodClaim
 from sidestep.model.quantity import ONE
 from sidestep.model.selectors import Taint, only_node
 from sidestep.model.volumes import StorageClass, Volume, VolumeClaim
@@ -131,5 +134,25 @@ def test_a_pod_that_could_not_be_replaced_needs_room_elsewhere():
     scene = failing_on(1, Scene(2, job={"limit": 0}))
     assert scene.avoidance().required
     scene.running("n1", namespace="other", requests={"cpu": 4 * ONE})
-    assert "no other eligible node has room" in scene.avoidance().why
+    assert "no other eligible node is known to have room" in scene.avoidance().why
     assert not scene.avoidance().required
+
+
+@pytest.mark.parametrize(("job", "required"), [({"limit": 2}, 6), ({"limit": 2, "parallelism": 6}, 4)])
+def test_a_jobs_pods_share_its_retries_and_the_room_that_is_left(job, required):
+    scene = failing_on(1, Scene(2, job=job))
+    for _ in range(6):
+        if scene.avoidance().required:
+            scene.pod(annotations={"sidestep.dev/exclusions": '{"required": ["n0"]}'})
+    assert sum(not pod.node for pod in scene.store.pods) == required
+
+
+def test_room_includes_a_free_device():
+    scene, wants = failing_on(1, Scene(2, job={"limit": 0})), {"claims": (PodClaim("", "gpu"),)}
+    for node in ("n0", "n1"):
+        scene.store.slices.put(
+            DeviceSlice(uid=node, name=node, driver="gpu", pool=node, node=node, devices=("0",))
+        )
+    assert scene.avoidance(**wants).required
+    scene.store.claims.put(Claim(uid="1", allocated=True, devices=(AllocatedDevice("gpu", "n1", "0"),)))
+    assert not scene.avoidance(**wants).required

@@ -7,6 +7,7 @@ from sidestep.model import names
 from sidestep.model.exclusions import Exclusions
 from sidestep.model.pod import Trouble
 from sidestep.model.quantity import ONE
+from sidestep.steering.block import Block
 from sidestep.steering.brakes import namespace_brake
 from tests.support.scene import Scene
 
@@ -185,3 +186,46 @@ def test_namespaces_take_turns_at_the_rate_limit():
     assert all(later - earlier >= 60 for (earlier, _), (later, _) in zip(granted, granted[4:], strict=False))
     assert len(granted) == 40
     assert sum(namespace == "modest" for _, namespace in granted) >= 9
+
+
+@pytest.mark.parametrize("change", [{"cordoned": True}, {"ready": False}, {"allocatable": {}}])
+def test_a_node_that_is_no_longer_eligible_is_left_without_a_back_off(change):
+    scene = Scene()
+    scene.stuck("n0")
+    scene.node("n0", **change)
+    assert not scene.reject("n0").detour.backoffs
+    assert scene.verdicts() == ["evict"]
+
+
+def test_an_exclusion_copied_into_the_template_is_no_reason_to_evict():
+    scene = Scene()
+    scene.pod(unscheduled=Trouble("Unschedulable"), **steered(required=("n0",)))
+    assert scene.verdicts(known_since=scene.now - 60) == ["InheritedExclusion"]
+    assert scene.verdicts(known_since=scene.now) == ["evict"]
+
+
+def test_a_registry_outage_trips_the_namespace_brake_and_a_bad_tag_does_not():
+    for revision, brakes in (({}, True), ({"controller-revision-hash": "bad-tag"}, False)):
+        scene = Scene()
+        pods = [
+            scene.pod(f"n{n}", labels=revision, troubles=(Trouble("ImagePullBackOff"),)) for n in range(3)
+        ]
+        assert (
+            bool(namespace_brake(map(scene.member, [*pods, scene.running("n3")]), scene.now + 10)) == brakes
+        )
+
+
+def test_a_refused_eviction_keeps_its_reason_while_it_is_tried_again():
+    scene = Scene()
+    refused = {scene.stuck("n0").uid: (Block("RateLimited", "no turn"), scene.now + 125)}
+    assert scene.verdicts(refused=refused) == ["wait"]
+    assert scene.step(3, refused=refused).due(scene.now)
+    assert "RateLimited" in [condition.reason for condition in scene.detour.conditions]
+
+
+def test_the_steering_gate_is_held_during_a_back_off():
+    scene = Scene(1)
+    scene.reject("n0")
+    scene.pod(gates=(names.STEER_GATE,))
+    assert not scene.step(9, webhook=False).adjustments
+    assert scene.step(1, webhook=False).adjustments

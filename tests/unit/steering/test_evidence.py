@@ -6,7 +6,7 @@ import pytest
 from sidestep.model.event import parse_event
 from sidestep.model.pod import Trouble, parse_pod
 from sidestep.model.policy import DEFAULTS
-from sidestep.steering.evidence import judge
+from sidestep.steering.judge import judge
 from tests.support.scene import START, Scene
 
 CASES = json.loads((Path(__file__).parents[2] / "data/kubelet-signatures.json").read_text())["cases"]
@@ -92,14 +92,24 @@ def test_the_newest_word_on_a_waiting_pod_decides(events, expected):
     assert verdict(scene.member(pod).evidence) == expected
 
 
-def test_time_spent_waiting_for_a_secret_is_not_held_against_the_node():
+@pytest.mark.parametrize("before", [SECRET, MULTI_ATTACH])
+def test_time_spent_waiting_for_something_else_is_not_held_against_the_node(before):
     scene = Scene()
     pod = scene.pod("n0")
-    scene.now += 600
-    scene.event(pod, *SECRET)
-    scene.now += 5
-    scene.event(pod, *SANDBOX)
-    assert scene.member(pod).evidence.due == START + 720
+    scene.event(pod, *before)
+    for scene.now in (START + 600, START + 660):
+        scene.event(pod, *SANDBOX)
+        assert scene.member(pod).evidence.due == START + 720
+
+
+def test_a_long_pull_that_fails_once_starts_the_clock_then():
+    scene = Scene()
+    pod = scene.pod("n0", troubles=(Trouble("ErrImagePull"),))
+    scene.event(pod, "Pulling")
+    scene.now += 300
+    assert scene.member(pod).evidence is None
+    scene.event(pod, "Failed", "Failed to pull image")
+    assert scene.member(pod).evidence.due == START + 420
 
 
 @pytest.mark.parametrize(
@@ -182,3 +192,10 @@ def test_a_crash_loop_that_matches_a_rule_counts_once_and_is_never_evicted():
 def test_a_pattern_that_backtracks_without_end_elsewhere_just_fails_to_match():
     scene = Scene(rules=[rule(message="^(a+)+$")])
     assert scene.member(scene.pod("n0", phase="Failed", message="a" * 500 + "!")).evidence is None
+
+
+def test_a_rule_does_not_match_what_came_before_the_binding():
+    scene = Scene(rules=[rule(message="nvidia", after="0s")])
+    pod = scene.pod("n0", bound_at=START + 600)
+    scene.event(pod, "FailedBinding", "Insufficient nvidia.com/gpu")
+    assert scene.member(pod).evidence is None

@@ -123,6 +123,11 @@ class Workload(RuleBasedStateMachine):
             assert enforcing or avoidance is None
             body = self.bodies[pod.uid]
             self.patch(pod, body, gated_patch(body, pod, avoidance, lift, lambda name: False, scene.store))
+        for eviction in plan.evictions:
+            if eviction.block and eviction.block.reason == "WouldNotMove":
+                assert not self.usable() - set(scene.avoided) or len(scene.avoided) > 1, (
+                    "a pod could have moved"
+                )
         for pod in scene.store.pods:
             if pod.gates:
                 assert enforcing

@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from sidestep.model.detour import MAX_NODES
-from sidestep.model.pod import Trouble
+from sidestep.model.pod import Trouble, parse_pod
 from sidestep.steering.failures import Failures
 from sidestep.steering.suspects import suspect_nodes
 from tests.support.scene import REJECTED, START, Scene
@@ -111,14 +111,16 @@ def test_a_node_is_suspect_only_to_workloads_that_run_elsewhere():
     assert suspects("abc") == {"n0": 3}
 
 
-def test_a_new_leader_learns_only_what_the_last_one_cannot_have_counted():
+def test_a_new_leader_learns_only_what_the_last_one_may_not_have_counted():
     scene, failures = Scene(), Failures()
-    counted = scene.pod("n0", **REJECTED)
-    failures.add(counted, scene.now)
-    scene.now += 10
-    seen = scene.pod("n1", **REJECTED)
-    failures.add(seen, scene.now)
-    scene.now += 10
-    missed = scene.pod("n2", **REJECTED)
-    failures.take_over(scene.store, last_renewal=START + 9, now=scene.now)
-    assert list(failures) == [seen.uid, missed.uid]
+    failures.add(scene.pod("n0", **REJECTED), START)
+    failures.add(late := scene.pod("n1", **REJECTED), START + 10)
+    failures.take_over(last_renewal=START + 9)
+    assert list(failures) == [late.uid]
+
+
+def test_ownerless_pods_with_other_images_are_other_revisions():
+    def revision(image):
+        return parse_pod({"metadata": {}, "spec": {"containers": [{"name": "c", "image": image}]}}).revision
+
+    assert revision("app:1") == revision("app:1") != revision("app:typo")

@@ -35,9 +35,10 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value.rstrip("/")
 
 
-def _dns_label(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", value):
-        raise click.BadParameter(f"{value[:80]!r} is not the name of a Service")
+def _dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[str, ...] | None) -> object:
+    for name in (value,) if isinstance(value, str) else value or ():
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+            raise click.BadParameter(f"{name[:80]!r} is not the name of a Service or a namespace")
     return value
 
 
@@ -90,12 +91,28 @@ def _dns_label(ctx: click.Context, param: click.Parameter, value: str | None) ->
     default="60s",
     help="Watches are reopened this often; /healthz fails after three times as long without one.",
 )
+@click.option(
+    "--watch-namespace",
+    multiple=True,
+    callback=_dns_label,
+    metavar="NAME",
+    help="Watch and act in these namespaces only. Repeatable.",
+)
+@click.option(
+    "--ignore-namespace",
+    multiple=True,
+    callback=_dns_label,
+    metavar="NAME",
+    help="Watch and act in all but these namespaces. Repeatable.",
+)
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="One record a line.")
 @click.option("-v", "--verbose", is_flag=True, help="Log debugging detail.")
 def command(*, verbose: bool, log_format: str, **settings: Any) -> None:
     """Run the operator. Each flag is also a variable: --status-port is SIDESTEP_STATUS_PORT."""
     if settings["webhook_url"] and settings["webhook_service"]:
         raise click.UsageError("give either --webhook-url or --webhook-service, not both")
+    if settings["watch_namespace"] and settings["ignore_namespace"]:
+        raise click.UsageError("give either --watch-namespace or --ignore-namespace, not both")
     from sidestep.handlers.app import run_operator  # kopf is slow to import, and `--help` has no need of it.
 
     configure_logging(verbose=verbose, as_json=log_format == "json")

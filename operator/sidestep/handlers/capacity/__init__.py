@@ -19,6 +19,8 @@ _BATCH = 100
 
 
 async def install(runtime: Runtime) -> None:
+    if runtime.store.partial:
+        return  # Totals of some namespaces would pass for the cluster's.
     await runtime.client.require(capacity.CLUSTER_CAPACITIES)
     publisher = Publisher(runtime)
     runtime.sources.append(capacity.STORED)

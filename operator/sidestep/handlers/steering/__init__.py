@@ -30,9 +30,7 @@ async def install(runtime: Runtime) -> None:
 
     async def lead() -> None:
         nonlocal led_until
-        failures.take_over(
-            store, last_renewal=max(runtime.lease.previous_renewal, led_until), now=time.time()
-        )
+        failures.take_over(max(runtime.lease.previous_renewal, led_until))
         try:
             await asyncio.gather(
                 workloads.queue.run(workloads.look_at_all), triage.queue.run(triage.look_at_all)

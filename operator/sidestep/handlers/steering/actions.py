@@ -2,7 +2,7 @@
 
 import time
 
-from cachetools import TLRUCache, TTLCache
+from cachetools import TTLCache
 
 from sidestep.cluster.client import ApiError
 from sidestep.cluster.resources import PODS
@@ -18,17 +18,16 @@ from sidestep.steering.evictions import Eviction
 from sidestep.steering.gates import Adjustment
 from sidestep.steering.patches import gated_patch, label_rule
 
-RATE_LIMITED = Block("RateLimited", "eviction.maxPerMinute is used up, and it waits for its namespace's turn")
-_RETRY_AFTER = {RATE_LIMITED.reason: 1.5, "EvictionRefused": 30.0}
+_RATE_LIMITED = Block(
+    "RateLimited", "eviction.maxPerMinute is used up, and it waits for its namespace's turn"
+)
 
 
 class Actions:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.evicted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
-        self.refused: TLRUCache[str, Block] = TLRUCache(
-            10_000, lambda uid, block, now: now + _RETRY_AFTER[block.reason]
-        )
+        self.refused: TTLCache[str, tuple[Block, float]] = TTLCache(maxsize=10_000, ttl=60)
 
     async def adjust(self, adjustment: Adjustment, detour: Detour | None) -> None:
         pod = adjustment.pod
@@ -72,12 +71,15 @@ class Actions:
         self.evicted[pod.uid] = True
         try:
             if not (done := await self._runtime.writer.evict(pod)):
-                self.refused[pod.uid] = RATE_LIMITED
+                self.refused[pod.uid] = (_RATE_LIMITED, time.time() + 1.5)
         except ApiError as error:
             if not 400 <= error.status < 500:
                 raise
             if error.status not in (404, 409):
-                self.refused[pod.uid] = Block("EvictionRefused", f"the API server refused: {error}")
+                self.refused[pod.uid] = (
+                    Block("EvictionRefused", f"the API server refused: {error}"),
+                    time.time() + 30,
+                )
             done = False
         except Withheld:
             done = False

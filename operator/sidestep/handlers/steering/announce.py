@@ -37,7 +37,7 @@ def plan(writer: Writer, snapshot: Snapshot, decided: Plan) -> None:
 
     reasons = set()
     for eviction in decided.evictions:
-        if (block := eviction.block) and block.reason not in reasons:
+        if (block := eviction.obstacle) and block.reason not in reasons:
             reasons.add(block.reason)
             pod, observed = eviction.member.pod, block.reason == str(Mode.OBSERVE)
             text = f"Pod {pod.name} is {eviction.why}, and is not evicted: {block.message}"

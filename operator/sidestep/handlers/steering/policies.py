@@ -39,7 +39,8 @@ class Policies:
             await self._label_nodes()
             await self._write_statuses()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 2)
+                async with asyncio.timeout(2):
+                    await self._changed.wait()
 
     async def _label_nodes(self) -> None:
         changes = label_changes(self._store, self._labelled[True], time.time())

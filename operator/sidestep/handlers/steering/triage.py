@@ -16,9 +16,10 @@ from sidestep.model.modes import Mode
 from sidestep.model.pod import Pod
 from sidestep.model.policy import DEFAULTS
 from sidestep.steering.builtin import SILENT
-from sidestep.steering.evidence import Evidence, judge
+from sidestep.steering.evidence import Evidence
 from sidestep.steering.failures import Failures
 from sidestep.steering.gates import Adjustment
+from sidestep.steering.judge import judge
 from sidestep.steering.memory import Key, Memory
 from sidestep.steering.subject import subject_of
 

@@ -12,7 +12,7 @@ from sidestep.cluster.members import brake_in, members_of, relatives
 from sidestep.handlers.queue import WorkQueue
 from sidestep.handlers.runtime import Runtime, report
 from sidestep.handlers.steering import announce
-from sidestep.handlers.steering.actions import RATE_LIMITED, Actions
+from sidestep.handlers.steering.actions import Actions
 from sidestep.handlers.steering.storage import COALESCE, Storage
 from sidestep.handlers.steering.triage import RECHECK
 from sidestep.model.detour import Detour
@@ -32,6 +32,7 @@ class Workloads:
     def __init__(self, runtime: Runtime, memory: Memory, failures: Failures, actions: Actions) -> None:
         self.queue: WorkQueue[Key] = WorkQueue("steering", self._reconcile, workers=8)
         self.webhook_registered = False
+        self._started_at = time.time()
         self._runtime = runtime
         self._store = runtime.store
         self._memory = memory
@@ -81,7 +82,7 @@ class Workloads:
         waits = [plan.wake_at - time.time(), math.inf if stored else COALESCE]
         if plan.detour.nodes or plan.detour.backoffs or plan.adjustments:
             waits.append(RECHECK)
-        if plan.due(time.time()) or any(eviction.block == RATE_LIMITED for eviction in plan.evictions):
+        if plan.due(time.time()):
             waits.append(1)
         if plan.detour.empty and len(plan.settled) == len(snapshot.failures) and math.isinf(min(waits)):
             self._seeds.get(key, set()).difference_update(
@@ -113,7 +114,8 @@ class Workloads:
             failures=[
                 m for m in failures if m.subject.workload == workload and failed[m.pod.uid].at > cleared_at
             ],
-            horizon=max(cleared_at, runtime.lease.previous_renewal),
+            horizon=max(cleared_at, runtime.lease.previous_renewal, self._started_at),
+            known_since=max(self._memory.forgot_at(key), self._started_at),
             stored_at=self._memory.stored_at(key),
             webhook=self.webhook_registered and namespace not in ("kube-system", runtime.options.namespace),
             evicted=self._actions.evicted,
