@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sidestep.capacity.figures import State, Totals
 from sidestep.capacity.hardware import DRA_PREFIX, amount_of, rank
 from sidestep.capacity.tally import Tally
-from sidestep.model.quantity import MAX_EXPONENT, ONE, format_quantity, parse_quantity
+from sidestep.model.quantity import CEILING, ONE, format_quantity, parse_quantity
 from sidestep.model.record import Json
 from sidestep.model.requests import Resources, total
 
@@ -15,8 +15,6 @@ from sidestep.model.requests import Resources, total
 UNLABELLED = "(none)"
 OTHERS = "(other)"
 _ALWAYS = ("cpu", "memory", "pods")
-# The API server lets a pod ask for nearly anything. Past this a figure would not parse again.
-_CEILING = 10**MAX_EXPONENT * ONE
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,8 @@ STORED = Limits(resources=32, types=30, suspects=50)
 def quantities(resources: Resources, names: Iterable[str] | None = None) -> dict[str, str]:
     """With `names`, exactly those, as zero where there is none."""
     chosen = sorted(resources, key=rank) if names is None else names
-    return {name: format_quantity(min(resources.get(name, 0), _CEILING), name) for name in chosen}
+    # The API server lets a pod ask for nearly anything.
+    return {name: format_quantity(min(resources.get(name, 0), CEILING), name) for name in chosen}
 
 
 def amounts(figures: Mapping[str, str]) -> dict[str, int]:

@@ -127,4 +127,4 @@ async def _tally(client: Client, query: Query) -> tuple[Store, Tally]:
 
 def _warn(notes: list[str]) -> None:
     for note in notes:
-        say(f"sidestep: warning: {note}", err=True)
+        say(f"Warning: {note}", err=True)

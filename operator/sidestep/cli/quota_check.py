@@ -25,12 +25,14 @@ from sidestep.cluster.resources import NAMESPACES
 from sidestep.model.record import Json
 from sidestep.model.store import Store
 from sidestep.model.volumes import StorageClass
+from sidestep.quota.batch import in_turn
 from sidestep.quota.books import Books
 from sidestep.quota.census import Census
+from sidestep.quota.change import Change, applied
 from sidestep.quota.charges import is_claim_key
 from sidestep.quota.ledger import NAME, Ledger
 from sidestep.quota.quotas import Quota, parse_quota
-from sidestep.quota.verdict import Change, Verdict, judge
+from sidestep.quota.verdict import Verdict
 
 
 @contextlib.contextmanager
@@ -95,15 +97,11 @@ async def check(
         say(f"The namespace {namespace} has no ResourceQuota.", err=True)
     defaults = survey.defaults(classes)
     books = await read_books(client, survey, defaults) if quotas else Books([], (), Census())
-    results = []
-    for body in submission.workloads.values():
-        old = await _stored(client, namespace, body) if quotas else None
-        change = Change(namespace, _applied(body, old), old)
-        verdict = judge(change, books, defaults, time.time())
-        if verdict.entry:
-            books.add(verdict.entry)
-        results.append((change, verdict))
-    return results
+    changes = [
+        applied(namespace, body, await _stored(client, namespace, body) if quotas else None)
+        for body in submission.workloads.values()
+    ]
+    return list(zip(changes, in_turn(changes, books, defaults, time.time(), bounded=False), strict=True))
 
 
 async def _stored(client: Client, namespace: str, body: Json) -> Json | None:
@@ -116,11 +114,3 @@ async def _stored(client: Client, namespace: str, body: Json) -> Json | None:
 
 def _overlaid(stored: Iterable[Json], given: dict[str, Json]) -> list[Json]:
     return list(({body["metadata"]["name"]: body for body in stored} | given).values())
-
-
-def _applied(body: Json, old: Json | None) -> Json:
-    """Applying a file keeps the status, and the replicas that it leaves to an autoscaler."""
-    if old is None:
-        return body
-    kept = {name: old["spec"][name] for name in ("replicas", "selector") if name in old["spec"]}
-    return body | {"spec": kept | (body.get("spec") or {}), "status": old.get("status") or {}}

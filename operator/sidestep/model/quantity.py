@@ -9,7 +9,10 @@ ONE = 10**9
 # Kubernetes has no such limits, and will spend minutes on 1e-999999999.
 MAX_EXPONENT = 100
 MAX_LENGTH = 128
+# An amount up to this, or a sum of such, still parses once it has been formatted.
+CEILING: int = 10**MAX_EXPONENT * ONE
 
+_MILLI = ONE // 1000
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
 _LARGEST_BINARY = (2**63 - 1) * ONE
@@ -51,6 +54,11 @@ def _parse(text: str) -> int:
 
 def _malformed(text: str) -> QuantityError:
     return QuantityError(f"{text[:40]!r} is not a quantity such as 500m, 2 or 1.5Gi")
+
+
+def to_thousandths(amount: int) -> int:
+    """Rounds up, as the API server does to every resource list that it is given."""
+    return -(-amount // _MILLI) * _MILLI
 
 
 def in_bytes(resource: str) -> bool:

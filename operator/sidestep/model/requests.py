@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 
-from sidestep.model.quantity import ONE, parse_quantity
+from sidestep.model.quantity import parse_quantity, to_thousandths
 from sidestep.model.record import Json
 
 # Resource name -> nano-units.
 Resources = Mapping[str, int]
 
-_MILLI = ONE // 1000
-
 
 def parse_resources(raw: Json | None) -> dict[str, int]:
-    """Rounds up to thousandths, as the API server does to every resource list that it is given."""
     if not raw:
         return {}
-    return {name: -(-parse_quantity(value) // _MILLI) * _MILLI for name, value in raw.items()}
+    return {name: to_thousandths(parse_quantity(value)) for name, value in raw.items()}
 
 
 def total(parts: Iterable[Resources]) -> dict[str, int]:

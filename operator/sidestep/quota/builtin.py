@@ -9,6 +9,7 @@ from sidestep.quota.demand import Demand, Outlook, Ownership
 from sidestep.quota.fields import Field
 from sidestep.quota.template import template_parts
 
+_REVISION = "deployment.kubernetes.io/revision"
 _JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
 
 
@@ -27,7 +28,10 @@ def replica_set(body: Field, defaults: Defaults) -> Demand:
 def deployment(body: Field, defaults: Defaults) -> Demand:
     spec = body["spec"]
     # One that was created paused has no ReplicaSet, and makes no pods until it is resumed.
-    dormant = spec["paused"].flag() and not body["status"]["replicas"].count()
+    # Any other has a revision, and is scaled while paused, from zero too.
+    dormant = spec["paused"].flag() and not (
+        body["metadata"]["annotations"][_REVISION] or body["status"]["replicas"].count()
+    )
     replicas = 0 if dormant else spec["replicas"].count(1)
     return replace(_copies(spec, replicas, defaults), must_surge=_must_surge(spec["strategy"], replicas))
 

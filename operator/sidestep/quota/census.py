@@ -1,10 +1,11 @@
 """The objects that are charged to a namespace's quotas just now, and whose they are."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from sidestep.model.quantity import ONE
-from sidestep.model.record import Json, Labels, controller_of
+from sidestep.model.record import Json, controller_of
 from sidestep.model.times import parse_time
 from sidestep.quota.charges import POD_OBJECTS, Part, claim_charge, pod_charge, pod_traits, volume_charge
 from sidestep.quota.demand import Ownership
@@ -15,6 +16,7 @@ from sidestep.quota.spark import APP_LABEL
 # A workload's kind and name. Pods of an earlier one by that name make way, so they count as its own.
 Key = tuple[str, str]
 LIVE, LEAVING = "live", "leaving"
+_HASH = "pod-template-hash"
 
 
 class Census:
@@ -33,7 +35,7 @@ class Census:
         self._of_pod: dict[str, list[Part]] = {}
         # Names by UID.
         self._pods: dict[Key, dict[str, str]] = defaultdict(dict)
-        self._orphans: list[tuple[Labels, str]] = []
+        self._orphans: list[Json] = []
         self._numbered: dict[str, list[tuple[int, Part]]] = defaultdict(list)
         for pod in pods:
             self._add_pod(pod, now)
@@ -48,8 +50,7 @@ class Census:
 
     def own(self, key: Key, ownership: Ownership) -> list[Part]:
         """Each has the role LIVE or LEAVING."""
-        wanted = ownership.labels.items()
-        adopted = [uid for labels, uid in self._orphans if wanted and wanted <= labels.items()]
+        adopted = [meta["uid"] for meta in self._orphans if _adopts(key, ownership, meta)]
         pods = self._pods.get(key, {})
         # A Spark executor's controller is its driver.
         theirs = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
@@ -82,7 +83,7 @@ class Census:
         for key in keys:
             self._pods[key][meta["uid"]] = meta["name"]
         if not keys:
-            self._orphans.append((meta.get("labels") or {}, meta["uid"]))
+            self._orphans.append(meta)
 
     def _add(self, meta: Json, part: Part) -> None:
         self.parts.append(part)
@@ -90,11 +91,21 @@ class Census:
             self._of_pod[pod.uid].append(part)
 
 
+def _adopts(key: Key, ownership: Ownership, orphan: Json) -> bool:
+    """A bare pod that only shares the labels, such as a copy made for debugging, stays beside the rest."""
+    (kind, name), labels = key, orphan.get("labels") or {}
+    if kind == "Deployment" and _HASH not in labels:
+        return False
+    if kind == "StatefulSet" and not re.fullmatch(rf"{re.escape(name)}-[0-9]+", orphan["name"]):
+        return False
+    return bool(ownership.labels) and ownership.labels.items() <= labels.items()
+
+
 def _workloads(meta: Json) -> list[Key]:
     labels, controller = meta.get("labels") or {}, controller_of(meta)
     keys = [(controller.kind, controller.name)] if controller else []
     # A Deployment names each ReplicaSet after itself and the hash, which spares reading them.
-    suffix = f"-{labels.get('pod-template-hash')}"
+    suffix = f"-{labels.get(_HASH)}"
     if controller and controller.kind == "ReplicaSet" and controller.name.endswith(suffix):
         keys.append(("Deployment", controller.name.removesuffix(suffix)))
     if APP_LABEL in labels:

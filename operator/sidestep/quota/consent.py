@@ -5,8 +5,8 @@ from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn, first, opt_in, sources_of
 from sidestep.model.owner import Chain
 from sidestep.model.store import Store
+from sidestep.quota.change import Change
 from sidestep.quota.kinds import metadata_of
-from sidestep.quota.verdict import Change
 
 
 def _own_sources(change: Change) -> list[tuple[str, dict[str, str]]]:

@@ -3,11 +3,10 @@
 from typing import Any
 
 from sidestep.model.errors import SidestepError
-from sidestep.model.quantity import ONE, QuantityError, parse_quantity
+from sidestep.model.quantity import CEILING, QuantityError, parse_quantity, to_thousandths
 from sidestep.model.record import Json, clip
 
 Path = tuple[str | int, ...]
-MILLI = ONE // 1000
 _MAX_COUNT = 2**31 - 1
 
 
@@ -77,15 +76,13 @@ class Field:
         return int(digits)
 
     def quantity(self) -> int:
-        """Rounded up to thousandths, as the API server rounds every list of resources."""
-        text = self.text() or "0"
         try:
-            amount = parse_quantity(text) if len(text) <= 64 else -1
+            amount = parse_quantity(self.text() or "0")
         except QuantityError:
             amount = -1
-        if amount < 0:
+        if not 0 <= amount <= CEILING:
             raise self.wrong("a quantity such as 500m, 2 or 1.5Gi")
-        return -(-amount // MILLI) * MILLI
+        return to_thousandths(amount)
 
     def quantities(self) -> dict[str, int]:
         return {name: field.quantity() for name, field in self.entries()}

@@ -53,6 +53,11 @@ def settle(
     return kept
 
 
+def next_look(entries: Iterable[Entry], now: float) -> float:
+    """In how many seconds to settle again. Most pods come within a second, so older entries can wait."""
+    return min(min((now - entry.admitted_at) / 4, entry.expires_at - now) for entry in entries)
+
+
 def _confirm(stored: list[Entry], body: Json, defaults: Defaults) -> Entry | None:
     """The demand follows the workload down, but not up past what was admitted."""
     newest = max(stored, key=lambda entry: (entry.generation, entry.admitted_at))

@@ -4,48 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from sidestep.model.record import Json
 from sidestep.quota.books import Books, Line, beyond
-from sidestep.quota.census import Key
+from sidestep.quota.change import Change
 from sidestep.quota.charges import Part
 from sidestep.quota.defaults import Defaults
 from sidestep.quota.demand import Demand, Outlook
 from sidestep.quota.fields import FieldError
-from sidestep.quota.kinds import SPARK, demand_of
 from sidestep.quota.ledger import Entry
 from sidestep.quota.settle import CONFIRM_WITHIN
 
 _MAX_SHORTAGES = 4
-
-
-class Change(msgspec.Struct, frozen=True):
-    """A create, or with `old` an update."""
-
-    namespace: str
-    new: Json
-    old: Json | None = None
-
-    @property
-    def key(self) -> Key:
-        meta = self.new["metadata"]
-        return self.new["kind"], meta.get("name") or meta.get("generateName", "")
-
-    def __str__(self) -> str:
-        return f"{self.key[0]} {self.namespace}/{self.key[1]}"
-
-    def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
-        """Before and after. Raises FieldError if the new one cannot be read."""
-        new = self.new
-        if new["kind"] == SPARK and not (self.old and self.old.get("spec") == new.get("spec")):
-            new = {
-                **new,
-                "status": {},
-            }  # The Spark operator runs a finished application again when it changes.
-        try:
-            before = demand_of(self.old, defaults) if self.old else Demand()
-        except FieldError:
-            before = Demand()
-        return before, demand_of(new, defaults)
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +28,8 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     needs: dict[str, dict[str, int]] = {}
     # What to put in the ledger if it is admitted.
     entry: Entry | None = None
+    # It fits, but the ledger could not take its entry.
+    unreserved: bool = False
 
     @property
     def warnings(self) -> list[str]:
@@ -98,13 +68,14 @@ def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdi
     needs: dict[str, dict[str, int]] = {}
     for line, amount in asked:
         needs.setdefault(line.quota, {})[line.key] = amount
+    reserves = asked and not (refusal or after.scheduled or change.dry_run)
     return Verdict(
         refusal=refusal and f"{change} {refusal}",
         obstacles=[f"{change} can create no {obstacle}" for obstacle in _obstacles(after, books)],
         cautions=cautions,
         notes=[f"{change} {note}" for note in dict.fromkeys(after.notes)],
         needs=needs,
-        entry=_entry(change, after, now) if asked and not refusal and not after.scheduled else None,
+        entry=_entry(change, after, now) if reserves else None,
     )
 
 

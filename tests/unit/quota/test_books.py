@@ -6,14 +6,16 @@ from hypothesis import strategies as st
 
 from sidestep.model.quantity import ONE
 from sidestep.model.times import format_time
+from sidestep.quota.batch import in_turn, needs_census
 from sidestep.quota.books import Books
 from sidestep.quota.census import Census
+from sidestep.quota.change import Change, applied, written
 from sidestep.quota.defaults import Defaults
 from sidestep.quota.demand import Ownership
-from sidestep.quota.ledger import Ledger, State, ledger_body, parse_ledger
+from sidestep.quota.ledger import MAX_ENTRIES, Ledger, State, ledger_body, parse_ledger
 from sidestep.quota.quotas import parse_quota
 from sidestep.quota.settle import settle
-from sidestep.quota.verdict import Change, judge
+from sidestep.quota.verdict import judge
 from tests.support import build
 from tests.support.quota import deployment, job, quota, spark
 
@@ -72,6 +74,48 @@ def test_an_update_is_refused_only_if_it_grows_past_the_quota(before, now, old_c
 
     assert bool(verdict.refusal) == (now * new_cpu > max(before * old_cpu, hard))
     assert bool(verdict.entry) == (before * old_cpu < now * new_cpu <= hard)
+
+
+def test_in_a_batch_each_takes_room_from_the_next_unless_it_is_a_dry_run():
+    changes = [Change("ml", job(name, 4), dry_run=name == "a") for name in "abc"]
+    books = Books([team(6)], (), Census())
+
+    verdicts = in_turn(changes, books, NONE, T0)
+
+    assert [bool(verdict.refusal) for verdict in verdicts] == [False, False, True]
+    assert [entry.name for entry in books.entries] == ["b"]
+    assert needs_census(books, verdicts) and not needs_census(books, verdicts[:2])
+
+
+def test_a_full_ledger_admits_what_fits_and_says_that_nothing_was_reserved():
+    books = Books([team()], [entry(TRAIN)] * MAX_ENTRIES, Census())
+    changes = [Change("ml", job("a", 1)), Change("ml", job("b", 1), dry_run=True), Change("ml", job("c", 99))]
+
+    fits, dry, large = in_turn(changes, books, NONE, T0)
+
+    assert (fits.unreserved, dry.unreserved, large.unreserved) == (True, False, False)
+    assert fits.warnings == [
+        "Job ml/a fits, but no room was reserved for it: the QuotaLedger has 500 entries"
+    ]
+    assert large.refusal and len(books.entries) == MAX_ENTRIES
+    assert in_turn(changes[:1], books, NONE, T0, bounded=False)[0].entry
+
+
+def test_a_deployment_that_was_paused_at_zero_is_checked_when_it_grows():
+    """Its controller scales the ReplicaSet that it has, paused or not."""
+
+    def paused(replicas, annotations):
+        body = deployment("web", replicas, annotations=annotations)
+        body["spec"]["paused"] = True
+        return body
+
+    revision = {"deployment.kubernetes.io/revision": "1"}
+    old = paused(0, revision)
+    for change in (
+        written({"namespace": "ml", "object": paused(30, revision), "oldObject": old}),
+        applied("ml", paused(30, None), old),
+    ):
+        assert "needs 30 cpu" in judge(change, Books([team(20)], (), Census()), NONE, T0).refusal
 
 
 def test_rival_writes_to_one_name_reserve_the_larger_until_one_is_stored():
@@ -160,13 +204,28 @@ def test_whose_pods_are_whose():
     driver = pods(1, "SparkApplication", "etl", labels={"sparkoperator.k8s.io/app-name": "etl"})
     executors = pods(2, "Pod", driver[0]["metadata"]["name"])
     replicas = pods(4, "ReplicaSet", "web-canary-h1", labels={"pod-template-hash": "h1", "app": "web"})
-    orphans = pods(5, name="web", ownerReferences=[], labels={"app": "web"})
+    orphans = pods(5, name="web", ownerReferences=[], labels={"app": "web", "pod-template-hash": "h0"})
     census = Census([*driver, *executors, *replicas, *orphans])
 
     assert len(census.own(("SparkApplication", "etl"), Ownership())) == 3
     assert len(census.own(("Deployment", "web-canary"), Ownership())) == 4
     assert len(census.own(("ReplicaSet", "web-canary-h1"), Ownership())) == 4
     assert len(census.own(("Deployment", "web"), Ownership(labels={"app": "web"}))) == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "adopted"),
+    [
+        ("ReplicaSet", "web", 1),
+        ("Deployment", "web", 0),
+        ("StatefulSet", "web", 0),
+        ("StatefulSet", "web-1", 1),
+    ],
+)
+def test_a_bare_pod_is_a_workloads_own_only_if_its_controller_would_adopt_it(kind, name, adopted):
+    (bare,) = pods(1, name="web", ownerReferences=[], labels={"app": "web"})
+    assert bare["metadata"]["name"] == "web-1-0"
+    assert len(Census([bare]).own((kind, name), Ownership(labels={"app": "web"}))) == adopted
 
 
 def test_a_workload_that_can_create_no_pod_is_admitted_with_the_cause():

@@ -122,6 +122,7 @@ def test_a_finished_application_holds_nothing(state, pods):
             "spec.sparkConf[spark.driver.resource.gpu.vendor]",
         ),
         (deployment("web", 2, "1K"), "spec.template.spec.containers[0].resources.requests.cpu"),
+        (deployment("web", 2, "9" * 40 + "e100"), "spec.template.spec.containers[0].resources.requests.cpu"),
         (deployment("web", True), "spec.replicas"),
         (deployment("web", 2, containers=[]), "spec.template.spec.containers"),
     ],

@@ -13,9 +13,10 @@ from sidestep.cluster.client import Client
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json
 from sidestep.quota.books import Books
+from sidestep.quota.change import Change
 from sidestep.quota.ledger import quantities
 from sidestep.quota.quotas import Quota
-from sidestep.quota.verdict import Change, Verdict
+from sidestep.quota.verdict import Verdict
 
 _COLUMNS = ("hard", "used", "reserved", "free")
 

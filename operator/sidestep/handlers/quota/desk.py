@@ -8,20 +8,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from sidestep.cluster.client import ApiError
 from sidestep.cluster.quota import Survey, read_books, read_ledger, read_survey
 from sidestep.handlers.admission import DEADLINE
 from sidestep.handlers.quota.ledgers import crowded, swap
-from sidestep.handlers.quota.metrics import UNRESERVED
 from sidestep.handlers.runtime import Runtime, report
 from sidestep.model.record import Labels
+from sidestep.quota.batch import in_turn, needs_census, without_entry
 from sidestep.quota.books import Books
 from sidestep.quota.census import Census
-from sidestep.quota.defaults import Defaults
-from sidestep.quota.ledger import MAX_ENTRIES
-from sidestep.quota.verdict import Change, Verdict, judge
+from sidestep.quota.change import Change
+from sidestep.quota.verdict import Verdict
 
 # The most workloads that one batch reads to see whether their entries still hold.
 _MAX_WORKLOADS = 32
@@ -32,7 +29,6 @@ class _Ticket:
     change: Change
     # Those of its own pods; None if it can have none that matter.
     labels: Labels | None
-    dry_run: bool
     verdict: asyncio.Future[Verdict]
 
 
@@ -42,10 +38,10 @@ class Desk:
         self._waiting: dict[str, list[_Ticket]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    async def decide(self, change: Change, pod_labels: Labels | None, *, dry_run: bool) -> Verdict:
+    async def decide(self, change: Change, pod_labels: Labels | None) -> Verdict:
         """Returns once a workload that fits has its reservation."""
         namespace = change.namespace
-        ticket = _Ticket(change, pod_labels, dry_run, asyncio.get_running_loop().create_future())
+        ticket = _Ticket(change, pod_labels, asyncio.get_running_loop().create_future())
         self._waiting.setdefault(namespace, []).append(ticket)
         if namespace not in self._tasks:
             self._tasks[namespace] = asyncio.create_task(self._serve(namespace))
@@ -74,13 +70,12 @@ class Desk:
         survey = await read_survey(client, ledger)
         books, verdicts = await self._judge(survey, batch)
         try:
-            reserves = any(v.entry and not t.dry_run for t, v in zip(batch, verdicts, strict=True))
-            if reserves and not await swap(self._runtime, survey.ledger, books.entries):
+            if any(v.entry for v in verdicts) and not await swap(self._runtime, survey.ledger, books.entries):
                 return
         except ApiError as error:
             report("quota", error)
             verdicts = [
-                v if t.dry_run else _unreserved(t.change, v, "could not be written")
+                without_entry(t.change, v, "could not be written")
                 for t, v in zip(batch, verdicts, strict=True)
             ]
         for ticket, verdict in zip(batch, verdicts, strict=True):
@@ -89,39 +84,13 @@ class Desk:
 
     async def _judge(self, survey: Survey, batch: Sequence[_Ticket]) -> tuple[Books, list[Verdict]]:
         """Lists pods only if the answer could depend on them."""
-        defaults = survey.defaults(self._runtime.store)
+        defaults, changes = survey.defaults(self._runtime.store), [ticket.change for ticket in batch]
         books = Books(survey.quotas, survey.ledger.entries, Census())
-        verdicts = _in_turn(batch, books, defaults)
-        counted = all(quota.hard.keys() <= quota.used.keys() for quota in survey.quotas)
-        if (
-            counted
-            and len(books.entries) < MAX_ENTRIES
-            and not any(v.refusal or v.cautions for v in verdicts)
-        ):
+        verdicts = in_turn(changes, books, defaults, time.time())
+        if not needs_census(books, verdicts):
             return books, verdicts
         only = [t.labels for t in batch if t.labels is not None] if crowded(self._runtime, survey) else None
         books = await read_books(
             self._runtime.client, survey, defaults, only=only, max_workloads=_MAX_WORKLOADS
         )
-        return books, _in_turn(batch, books, defaults)
-
-
-def _in_turn(batch: Sequence[_Ticket], books: Books, defaults: Defaults) -> list[Verdict]:
-    verdicts = []
-    for ticket in batch:
-        verdict = judge(ticket.change, books, defaults, time.time())
-        if verdict.entry and not ticket.dry_run:
-            if len(books.entries) < MAX_ENTRIES:
-                books.add(verdict.entry)
-            else:
-                verdict = _unreserved(ticket.change, verdict, f"has {MAX_ENTRIES} entries")
-        verdicts.append(verdict)
-    return verdicts
-
-
-def _unreserved(change: Change, verdict: Verdict, why: str) -> Verdict:
-    if not verdict.entry:
-        return verdict
-    UNRESERVED.inc()
-    note = f"{change} fits, but no room was reserved for it: the QuotaLedger {why}"
-    return replace(verdict, entry=None, notes=[*verdict.notes, note])
+        return books, in_turn(changes, books, defaults, time.time())

@@ -9,17 +9,18 @@ from sidestep.cluster.client import ApiError
 from sidestep.cluster.quota import WORKLOADS
 from sidestep.handlers.admission import ADMIT, DEADLINE, Answer
 from sidestep.handlers.quota.desk import Desk
-from sidestep.handlers.quota.metrics import VERDICTS
+from sidestep.handlers.quota.metrics import UNRESERVED, VERDICTS
 from sidestep.handlers.runtime import Runtime
 from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn
 from sidestep.model.record import Json, Ref, controller_of, printable
+from sidestep.quota.change import Change, scaled, scales_up, written
 from sidestep.quota.consent import consent, decides_alone
 from sidestep.quota.defaults import Defaults
 from sidestep.quota.fields import FieldError
-from sidestep.quota.kinds import cannot_grow, controller_kind, exemption
+from sidestep.quota.kinds import exemption
 from sidestep.quota.quotas import Quota
-from sidestep.quota.verdict import Change, unreadable
+from sidestep.quota.verdict import unreadable
 
 log = logging.getLogger(__name__)
 
@@ -34,54 +35,49 @@ class Reviewer:
     async def review(self, request: Json) -> Answer:
         # What is optional must end well before the deadline, past which a refusal would be lost.
         spare_until = asyncio.get_running_loop().time() + DEADLINE - 0.5
-        scaling, dry_run = request.get("subResource") == "scale", bool(request.get("dryRun"))
-        change = await self._scaled(request) if scaling else _written(request)
+        change = await self._scaled(request) if request.get("subResource") == "scale" else written(request)
         if change is None or exemption(change.new):
             return ADMIT
         mode, opted = await self._consent(change)
         warnings = [message for _, message in opted.warnings]
-        for reason, message in () if dry_run else opted.warnings:
+        for reason, message in opted.warnings:
             self._event(change, reason, message)
-        if mode is Mode.DISABLED or (change.old and cannot_grow(change.old, change.new)):
+        if mode is Mode.DISABLED or not change.may_grow:
             return Answer(warnings=warnings)
         try:
             _, demand = change.demands(Defaults())
         except FieldError as error:
-            _count(change, "unreadable", dry_run)
+            _count(change, "unreadable")
             return Answer(warnings=[*warnings, unreadable(change, error)])
 
         labels = demand.ownership.labels if demand.parts and not demand.scheduled else None
-        verdict = await self._desk.decide(change, labels, dry_run=dry_run)
+        verdict = await self._desk.decide(change, labels)
         warnings += verdict.warnings
+        UNRESERVED.inc(verdict.unreserved)
         if not verdict.refusal:
-            _count(change, "admitted", dry_run)
+            _count(change, "admitted")
             return Answer(warnings=warnings)
         if not change.old and await self._exists(change, spare_until):
             return ADMIT  # The API server's "already exists" is the true answer, and controllers rely on it.
-        refuses = mode is Mode.ENFORCE and not scaling and not _scaled_by_owner(change)
-        _count(change, "refused" if refuses else "warned", dry_run)
-        if not dry_run:
+        refuses = mode is Mode.ENFORCE and not change.may_be_autoscaling
+        _count(change, "refused" if refuses else "warned")
+        if not change.dry_run:
             log.info(
                 "%s: %s", "Refused" if refuses else "Admitted with a warning", printable(verdict.refusal)
             )
         if refuses:
             return Answer(refusal=verdict.refusal, warnings=warnings)
-        if not dry_run:
-            self._event(change, "ExceedsQuota", verdict.refusal)
+        self._event(change, "ExceedsQuota", verdict.refusal)
         return Answer(warnings=[verdict.refusal, *warnings])
 
     async def _scaled(self, request: Json) -> Change | None:
         """A Scale has neither annotations nor a template, so the workload has to be read."""
         namespace = request["namespace"]
-        before, after = (request[side].get("spec", {}).get("replicas", 0) for side in ("oldObject", "object"))
-        if after <= before or not self._has_quota(namespace):
+        if not (scales_up(request) and self._has_quota(namespace)):
             return None
         resource = _BY_PLURAL[request["resource"]["resource"]]
         old = await self._runtime.client.get(resource, namespace, request["name"])
-        if old is None:
-            return None
-        meta = {**old["metadata"], "generation": old["metadata"]["generation"] + 1}
-        return Change(namespace, {**old, "metadata": meta, "spec": {**old["spec"], "replicas": after}}, old)
+        return scaled(request, old) if old else None
 
     async def _consent(self, change: Change) -> tuple[Mode, OptIn]:
         """Reads the owners only where they could matter."""
@@ -89,7 +85,7 @@ class Reviewer:
         mode, opted = consent(change, (), runtime.store, time.time())
         controller = controller_of(change.new["metadata"])
         settled = (mode is Mode.DISABLED and decides_alone(change)) or not self._has_quota(change.namespace)
-        if not controller or settled or (change.old and cannot_grow(change.old, change.new)):
+        if not controller or settled or not change.may_grow:
             return mode, opted
         chain = await runtime.owners.chain(change.namespace, controller)
         return consent(change, chain, runtime.store, time.time())
@@ -108,22 +104,12 @@ class Reviewer:
         return False
 
     def _event(self, change: Change, reason: str, message: str) -> None:
+        if change.dry_run:
+            return
         about = Ref(change.new["apiVersion"], *change.key, change.new["metadata"].get("uid", ""))
         self._runtime.writer.event(about, change.namespace, reason, message, warning=True)
 
 
-def _written(request: Json) -> Change | None:
-    new = request.get("object")
-    if request.get("subResource") or not new or new.get("kind") not in WORKLOADS:
-        return None
-    return Change(request["namespace"], new, request.get("oldObject"))
-
-
-def _scaled_by_owner(change: Change) -> bool:
-    """An autoscaler that scales a custom rollout kind reaches us as that controller's update."""
-    return bool(change.old and change.key[0] == "ReplicaSet" and controller_kind(change.new))
-
-
-def _count(change: Change, verdict: str, dry_run: bool) -> None:
-    if not dry_run:
+def _count(change: Change, verdict: str) -> None:
+    if not change.dry_run:
         VERDICTS.labels(change.key[0], verdict).inc()

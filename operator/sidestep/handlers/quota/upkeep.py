@@ -10,6 +10,7 @@ from sidestep.handlers.queue import WorkQueue
 from sidestep.handlers.quota.ledgers import crowded, swap
 from sidestep.handlers.runtime import Runtime
 from sidestep.quota.ledger import NAME, Ledger, State, entry_body
+from sidestep.quota.settle import next_look
 
 _SOONEST, _LATEST = 0.2, 15.0
 # One namespace's upkeep takes at most a tenth of the time.
@@ -56,10 +57,4 @@ class Upkeep:
         changed = not entries or [*map(entry_body, entries)] != [*map(entry_body, ledger.entries)]
         if changed and not await swap(runtime, ledger, entries):
             return _SOONEST
-        if not entries:
-            return None
-        # Most pods come within a second, so the older the entries, the rarer the look.
-        now = time.time()
-        return max(
-            _SOONEST, min(_LATEST, *(min((now - e.admitted_at) / 4, e.expires_at - now) for e in entries))
-        )
+        return max(_SOONEST, min(_LATEST, next_look(entries, time.time()))) if entries else None

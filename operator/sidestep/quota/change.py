@@ -1,0 +1,84 @@
+"""A write to a workload, as an admission review or a file describes it."""
+
+import msgspec
+
+from sidestep.model.record import Json
+from sidestep.quota.census import Key
+from sidestep.quota.defaults import Defaults
+from sidestep.quota.demand import Demand
+from sidestep.quota.fields import FieldError
+from sidestep.quota.kinds import KINDS, SPARK, cannot_grow, controller_kind, demand_of
+
+
+class Change(msgspec.Struct, frozen=True):
+    """A create, or with `old` an update."""
+
+    namespace: str
+    new: Json
+    old: Json | None = None
+    dry_run: bool = False
+    # It came through `/scale`.
+    scaled: bool = False
+
+    @property
+    def key(self) -> Key:
+        meta = self.new["metadata"]
+        return self.new["kind"], meta.get("name") or meta.get("generateName", "")
+
+    def __str__(self) -> str:
+        return f"{self.key[0]} {self.namespace}/{self.key[1]}"
+
+    @property
+    def may_grow(self) -> bool:
+        return not (self.old and cannot_grow(self.old, self.new))
+
+    @property
+    def may_be_autoscaling(self) -> bool:
+        """An autoscaler that scales a custom rollout kind reaches us as that controller's update."""
+        return self.scaled or bool(self.old and self.key[0] == "ReplicaSet" and controller_kind(self.new))
+
+    def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
+        """Before and after. Raises FieldError if the new one cannot be read."""
+        new = self.new
+        # The Spark operator runs a finished application again when it changes.
+        if new["kind"] == SPARK and not (self.old and self.old.get("spec") == new.get("spec")):
+            new = new | {"status": {}}
+        try:
+            before = demand_of(self.old, defaults) if self.old else Demand()
+        except FieldError:
+            before = Demand()
+        return before, demand_of(new, defaults)
+
+
+def written(request: Json) -> Change | None:
+    """What a review of the workload itself asks for."""
+    new = request.get("object")
+    if request.get("subResource") or not new or new.get("kind") not in KINDS:
+        return None
+    return Change(request["namespace"], new, request.get("oldObject"), bool(request.get("dryRun")))
+
+
+def scales_up(request: Json) -> bool:
+    return _replicas(request["object"]) > _replicas(request["oldObject"])
+
+
+def scaled(request: Json, old: Json) -> Change:
+    """What a review of `/scale` will make of the stored workload."""
+    meta = old["metadata"] | {"generation": old["metadata"]["generation"] + 1}
+    new = old | {"metadata": meta, "spec": old["spec"] | {"replicas": _replicas(request["object"])}}
+    return Change(request["namespace"], new, old, bool(request.get("dryRun")), scaled=True)
+
+
+def applied(namespace: str, body: Json, old: Json | None) -> Change:
+    """Applying a file keeps what controllers wrote, and the replicas that it leaves to an autoscaler."""
+    if old is None:
+        return Change(namespace, body)
+    kept = {name: old["spec"][name] for name in ("replicas", "selector") if name in old["spec"]}
+    meta = body["metadata"] | {"annotations": old["metadata"].get("annotations")}
+    spec = kept | (body.get("spec") or {})
+    return Change(namespace, body | {"metadata": meta, "spec": spec, "status": old.get("status") or {}}, old)
+
+
+def _replicas(scale: Json) -> int:
+    """A Scale leaves out a zero."""
+    return int(scale.get("spec", {}).get("replicas", 0))
