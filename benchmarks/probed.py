@@ -21,8 +21,8 @@ def stock(expected):
     seen = set()
 
     @kopf.on.login()
-    def login(**_):
-        return kopf.login_with_kubeconfig()
+    def login(**kwargs):
+        return kopf.login_with_kubeconfig(**kwargs)
 
     @kopf.on.event("v1", "pods")
     async def count(uid, **_):

@@ -41,7 +41,7 @@ def start_stock(world, pods):
     environment = {**os.environ, "KUBECONFIG": str(world.lab.kubeconfig)}
     process = processes.start("stock", [sys.executable, PROBED, "stock", str(pods)], environment)
     processes.wait_for(
-        lambda: "counted" in processes.log("stock").read_text(), "stock kopf", "stock", timeout=600
+        lambda: "counted" in processes.log("stock").read_text(), "stock kopf", "stock", timeout=180
     )
     found = cost(process, processes.log("stock"))
     processes.kill("stock")
