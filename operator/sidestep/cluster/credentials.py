@@ -46,6 +46,8 @@ class Credentials:
                     loader = await config.load_kube_config(
                         self._path, self._context, loaded, persist_config=False
                     )
+                # A later `kubectl config use-context` must not change whom a renewal signs in as.
+                self._context = loader.current_context["name"]
                 self.namespace = loader.current_context["context"].get("namespace") or "default"
             self._tls = _tls_context(loaded)
         except Exception as error:  # The loader raises whatever a malformed file happens to cause.
@@ -84,13 +86,13 @@ class Credentials:
         async with self._lock:
             if time.monotonic() - self._loaded_at > _REFRESH_SECONDS:
                 server, self._loaded_at = self.server, time.monotonic()
-                previous = self._config
+                previous = self._config, self._tls
                 try:
                     await self.load()
                 except SidestepError as error:
                     logging.getLogger(__name__).warning("Keeping the old credentials: %s", error)
-                if self.server != server:  # Someone switched the current context; its token is not for us.
-                    self._config, self.server = previous, server
+                if self.server != server:  # The context now names another cluster, whose token is not for us.
+                    (self._config, self._tls), self.server = previous, server
 
 
 def _tls_context(config: Any) -> ssl.SSLContext:
