@@ -11,9 +11,9 @@ metadata:
   labels:
     {{ include "sidestep.labels" . }}
 rules:
-  - apiGroups: [""]
-    resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes, resourcequotas, limitranges]
-    verbs: [get, list, watch]
+  - {apiGroups: [""], resources: [namespaces, nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes, resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
@@ -24,16 +24,15 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
-  - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims, resourceclaimtemplates, resourceslices]
-    verbs: [get, list, watch]
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [patch]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [update, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies], verbs: [list, watch]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies/status], verbs: [patch]}
-  - apiGroups: [sidestep.dev]
-    resources: [detours, clustercapacities, resourceclaimreports, quotaledgers]
-    verbs: [get, list, watch, create, update, patch, delete]
+  - {apiGroups: [sidestep.dev], resources: [detours, resourceclaimreports], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [sidestep.dev], resources: [clustercapacities], verbs: [list, watch, create, update]}
+  - {apiGroups: [sidestep.dev], resources: [quotaledgers], verbs: [get, list, watch, create, update, delete]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [sidestep]

@@ -44,6 +44,10 @@ def test_the_operator_has_no_right_that_it_does_not_need(kube):
         ("update", "leases.coordination.k8s.io", HOME, "sidestep-pause"),
         ("update", "leases.coordination.k8s.io", "kube-system", "sidestep"),
         ("patch", "sidesteppolicies.sidestep.dev"),
+        ("watch", "limitranges"),
+        ("watch", "resourceclaimtemplates.resource.k8s.io"),
+        ("update", "resourceclaims.resource.k8s.io/status"),
+        ("delete", "clustercapacities.sidestep.dev"),
     ]
     assert [right for right in (*allowed, *denied) if may(kube, OPERATOR, *right)] == allowed
 
@@ -68,9 +72,11 @@ def test_an_admin_can_add_owner_kinds_and_node_labels(kube):
     finally:
         for body in extras:
             kube.delete(body["kind"], body["metadata"]["name"])
-        # With nothing left to aggregate, Kubernetes keeps the last rules.
-        kube.patch("ClusterRole", "sidestep-owners", {"rules": None})
-    eventually(lambda: not may(kube, OPERATOR, "patch", "nodes"))
+    eventually(
+        lambda: (
+            not (may(kube, OPERATOR, "get", "gizmos.example.com") or may(kube, OPERATOR, "patch", "nodes"))
+        )
+    )
 
 
 def test_tenants_read_and_delete_only_their_own_detours(world, kube):
