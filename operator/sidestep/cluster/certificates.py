@@ -40,6 +40,14 @@ class Certificates:
         self._served: KeyPair | None = None
         self._published: tuple[Keyring | None, float] = (None, 0.0)
 
+    async def check_vacant(self) -> None:
+        """An operator outside the cluster would cut an installed one off from its webhooks for good."""
+        if self._outside and (home := webhooks.installed_in(await webhooks.configurations(self._client))):
+            raise SidestepError(
+                f"the webhooks belong to the Sidestep that is installed in {home}; "
+                "uninstall that first, or leave out --webhook-url"
+            )
+
     async def keep(self) -> KeyPair:
         """Makes or rotates the certificate as needed, and returns the one to serve."""
         # Read before the Secret, so that an older bundle can never replace a newer one.

@@ -1,5 +1,6 @@
 """Finds and removes what Sidestep has left on other people's objects."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from sidestep.cluster.client import ApiError, Client
 from sidestep.cluster.resources import NODES, PODS, Resource
 from sidestep.model.names import NODE_LABEL, OUR_GATES
 from sidestep.model.record import Json
+from sidestep.model.times import parse_time
 
 _SPARK = ("sparkoperator.k8s.io", "v1beta2")
 _WITH_TEMPLATES = (
@@ -23,6 +25,7 @@ _WITH_TEMPLATES = (
     Resource(*_SPARK, "scheduledsparkapplications", "ScheduledSparkApplication"),
 )
 KINDS_SEARCHED = frozenset(resource.kind for resource in _WITH_TEMPLATES)
+_MAX_PASSES = 10
 
 
 class Trace(NamedTuple):
@@ -35,6 +38,7 @@ class Trace(NamedTuple):
     patch: Json
     # The kind and name of a pod's controller.
     owner: tuple[str, str] | None = None
+    created_at: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.what} from {named(self.resource.kind, self.namespace, self.name)}"
@@ -49,14 +53,15 @@ async def gated_pods(client: Client) -> list[Trace]:
     # A gated pod is never bound.
     async for pod in _each(client, PODS, fields="spec.nodeName="):
         meta, gates = pod["metadata"], pod["spec"].get("schedulingGates") or []
-        if ours := [gate["name"] for gate in gates if gate["name"] in OUR_GATES]:
+        ours = [gate["name"] for gate in gates if gate["name"] in OUR_GATES]
+        if ours and not meta.get("deletionTimestamp"):
             # The version keeps us from bringing back a gate that its owner has just removed.
             patch = {
                 "metadata": {"resourceVersion": meta["resourceVersion"]},
                 "spec": {"schedulingGates": [gate for gate in gates if gate["name"] not in OUR_GATES]},
             }
-            what = f"the gate {', '.join(ours)}"
-            found.append(Trace(PODS, meta["namespace"], meta["name"], what, patch, _controller(pod)))
+            what, created = f"the gate {', '.join(ours)}", parse_time(meta["creationTimestamp"])
+            found.append(Trace(PODS, meta["namespace"], meta["name"], what, patch, _controller(pod), created))
     return found
 
 
@@ -66,6 +71,32 @@ async def labelled_nodes(client: Client) -> list[Trace]:
         Trace(NODES, "", node["metadata"]["name"], f"the label {NODE_LABEL}", patch)
         async for node in _each(client, NODES, labels=NODE_LABEL)
     ]
+
+
+async def all_traces(client: Client) -> list[Trace]:
+    return [*await gated_pods(client), *await labelled_nodes(client)]
+
+
+async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
+    """What was removed, and what could not be. One refusal does not stop the rest."""
+    removed: list[Trace] = []
+    refused: dict[str, str] = {}
+    slots = asyncio.Semaphore(8)
+
+    async def remove(trace: Trace) -> None:
+        try:
+            async with slots:
+                await client.patch(trace.resource, trace.namespace, trace.name, trace.patch)
+            removed.append(trace)
+        except ApiError as error:
+            if error.status not in (404, 409):  # After a lost race, the next pass finds it again.
+                refused[str(trace)] = f"cannot remove {trace}: {error}"
+
+    for _ in range(_MAX_PASSES):
+        if not (traces := [trace for trace in await all_traces(client) if str(trace) not in refused]):
+            return sorted(removed, key=str), list(refused.values())
+        await asyncio.gather(*map(remove, traces))
+    return removed, ["new gated pods keep coming; fix their templates and run this again", *refused.values()]
 
 
 async def gated_templates(client: Client) -> tuple[list[str], list[str]]:

@@ -14,6 +14,8 @@ TIMEOUT_SECONDS = 2
 CONFIGURATIONS = (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
 # On a dry-run pod, the webhook answers by setting this annotation. `doctor` learns that it is reached.
 PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
+# An operator that does not watch every namespace adds this one, which says which it does.
+PROBE_SCOPE = "sidestep.dev/probe-scope"
 
 
 def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
@@ -76,6 +78,12 @@ async def configurations(client: Client) -> dict[Resource, Json]:
     """Those of ours that exist."""
     found = {resource: await client.get(resource, "", NAME) for resource in CONFIGURATIONS}
     return {resource: body for resource, body in found.items() if body}
+
+
+def installed_in(current: Mapping[Resource, Json]) -> str:
+    """The namespace of the Service that these configurations point at, if they point at one."""
+    targets = (hook["clientConfig"] for body in current.values() for hook in body.get("webhooks") or ())
+    return next((target["service"]["namespace"] for target in targets if "service" in target), "")
 
 
 async def publish(client: Client, current: Mapping[Resource, Json], bundle: bytes) -> bool:

@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 from sidestep.cluster.certificates import Certificates, NotIssued
 from sidestep.cluster.client import ApiError
 from sidestep.cluster.metrics import CERTIFICATE_EXPIRY
-from sidestep.cluster.webhooks import PROBE, PROBE_ANSWER, STEER_PATH
 from sidestep.cluster.x509 import KeyPair
-from sidestep.handlers.admission import Answer, Reviewer, admission_app
+from sidestep.handlers.admission import admission_app
+from sidestep.handlers.probe import reviewers_of
 from sidestep.handlers.runtime import Runtime, supervised
 from sidestep.handlers.servers import listening
-from sidestep.model.record import Json
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +50,11 @@ class WebhookServer:
             lifetime=options.certificate_lifetime,
             url=options.webhook_url,
         )
-        reviewers = {**runtime.webhooks, STEER_PATH: _answering_probes(runtime.webhooks[STEER_PATH])}
+        await certificates.check_vacant()
+        app = admission_app(reviewers_of(runtime), lambda _: runtime.synced.is_set())
         front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         front.sni_callback = self._choose
-        async with listening(admission_app(reviewers, runtime.knows), host, port, "webhooks", front):
+        async with listening(app, host, port, "webhooks", front):
             await self._refresh(certificates)  # At the start, a missing right ends the process.
             keeper = asyncio.create_task(supervised("certificates", lambda: self._keep(certificates)))
             try:
@@ -105,16 +105,6 @@ class WebhookServer:
         if pair != self._pair:
             self._context, self._pair = _tls(pair), pair
             CERTIFICATE_EXPIRY.set(pair.expires_at)
-
-
-def _answering_probes(reviewer: Reviewer) -> Reviewer:
-    async def review(request: Json) -> Answer:
-        if request.get("dryRun") and PROBE in (request["object"]["metadata"].get("annotations") or ()):
-            path = "/metadata/annotations/" + PROBE.replace("/", "~1")
-            return Answer(patch=[{"op": "replace", "path": path, "value": PROBE_ANSWER}])
-        return await reviewer(request)
-
-    return review
 
 
 def _tls(pair: KeyPair) -> ssl.SSLContext:

@@ -24,9 +24,14 @@ def set_field(kube, path, value):
 
 
 def test_a_healthy_installation_and_each_way_to_break_its_webhook(world, kube):
-    operator = world.operator()
+    # The probe goes to `default`, which this operator does not watch.
+    operator = world.operator(f"--watch-namespace={world.namespace}")
+    # As is left behind by cert-manager, once Sidestep keeps the certificate itself.
+    kube.patch("Secret", "sidestep-webhook", {"stringData": {"ca.crt": "unused"}}, HOME)
     assert complaints(world) == {}
-    assert "served as resource.k8s.io/v1" in world.cli("doctor").stdout
+    table = world.cli("doctor").stdout
+    assert "served as resource.k8s.io/v1" in table
+    assert f"watches only {world.namespace}, and so publishes no ClusterCapacity" in table
 
     set_field(kube, "clientConfig/url", f"https://127.0.0.1:{free_port()}/steer")
     found = eventually(lambda: complaints(world))

@@ -53,6 +53,7 @@ def test_install_upgrade_and_removal_with_each_tool():
         release = ["sidestep", CHART, "--namespace=elsewhere"]
         tool(lab, helm(), "install", *release, "--create-namespace")
         eventually(lambda: len(kube.pods(namespace="elsewhere")) == 2)
+        assert "0 of 2 ready" in sidestep("doctor", kubeconfig=lab.kubeconfig).stdout
         set_bundle(kube)
         tool(lab, helm(), "upgrade", *release, "--set=replicas=3")
         eventually(lambda: len(kube.pods(namespace="elsewhere")) == 3)

@@ -4,9 +4,11 @@ import socket
 
 import pytest
 
+from scripts.manifests import render
+from sidestep.lab.cluster import webhook_flag
 from sidestep.lab.processes import free_port
 from tests.support.kube import eventually
-from tests.support.webhook import answered
+from tests.support.webhook import answered, stored
 from tests.support.world import HOME
 
 
@@ -37,3 +39,12 @@ def test_on_sigterm_the_lease_is_released_and_webhooks_are_answered_to_the_end(w
     records = [json.loads(line) for line in operator.log.read_text().splitlines()]
     assert {record["level"] for record in records} == {"info"}
     assert records[-1]["message"] == "Stopping"
+
+
+def test_an_outside_operator_leaves_the_webhooks_of_an_installed_one_alone(world, kube):
+    installed = [kube.create(body) for source, body in render() if source == "webhooks.yaml"]
+    operator = world.spawn(webhook_flag())
+    eventually(lambda: operator.process.poll() or operator.fetch("/readyz")[0] == 200)
+    assert [kube.get(body["kind"], "sidestep") for body in installed] == installed
+    assert operator.process.poll() == 1 and not stored(kube)
+    assert f"belong to the Sidestep that is installed in {HOME}" in operator.log.read_text()

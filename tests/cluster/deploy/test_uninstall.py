@@ -49,11 +49,14 @@ def test_a_running_operator_is_paused_and_puts_nothing_back(world, kube):
 
 
 def test_a_refusal_is_reported_and_does_not_stop_the_rest(world, kube):
-    """The operator's own account may patch pods, but not nodes."""
+    """The operator's own account may patch pods, but not nodes, and may not delete its webhooks."""
+    world.allow_webhooks()
     world.lab.add_node("n0", labels={"sidestep.dev/node": "1"})
     kube.create(build.pod("waiting", schedulingGates=[BACKOFF]))
     kubeconfig = world.lab.plane.write_kubeconfig("limited", token_of(kube, "sidestep", HOME))
     result = world.cli("uninstall", kubeconfig=kubeconfig)
     assert result.returncode == 1
-    assert "not finished: cannot remove the label sidestep.dev/node from node/n0" in result.stderr
+    assert "not finished: cannot remove mutatingwebhookconfiguration/sidestep" in result.stderr
+    assert "cannot remove the label sidestep.dev/node from node/n0" in result.stderr
+    assert "Removed mutating" not in result.stdout
     assert "schedulingGates" not in kube.get("Pod", "waiting")["spec"]

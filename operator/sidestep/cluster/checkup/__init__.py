@@ -1,5 +1,8 @@
 """The checks of `sidestep doctor`. None of them changes anything."""
 
+import contextlib
+
+from sidestep.cluster import webhooks
 from sidestep.cluster.checkup import admission, operator, settings
 from sidestep.cluster.checkup.finding import Check, Finding, Site, warning
 from sidestep.cluster.client import ApiError
@@ -24,6 +27,9 @@ _CHECKS: dict[str, Check] = {
 async def examine(site: Site) -> dict[str, Finding]:
     """By the name of the check. Checks that do not apply are left out."""
     await site.client.groups()  # A cluster that does not answer is one error, not one for each check.
+    with contextlib.suppress(ApiError):  # The check of the webhooks reports it.
+        if home := webhooks.installed_in(await webhooks.configurations(site.client)):
+            site = site._replace(namespace=home)
     findings = {}
     for name, check in _CHECKS.items():
         try:

@@ -51,10 +51,10 @@ async def certificate(site: Site) -> Finding | None:
     left, until = ring.current.expires_at - time.time(), format_time(ring.current.expires_at)
     if left <= 0:
         return error(f"expired at {until}")
+    signers = (secret_file(secret, "ca.crt").strip(), ring.current.certificate.strip())
     for hook in hooks:
         bundle = base64.b64decode(hook["clientConfig"].get("caBundle") or "")
-        authority = secret_file(secret, "ca.crt") or ring.current.certificate
-        if authority.strip() not in bundle:
+        if not any(signer and signer in bundle for signer in signers):
             return error(
                 f"the caBundle of {hook['name']} does not trust it; is a GitOps tool reverting that?"
             )
@@ -73,9 +73,14 @@ async def reached(site: Site) -> Finding | None:
     if not (namespace and _sees(hook, namespace["metadata"]["labels"])):
         return warning(f"could not be checked in {site.probe_namespace}; name another --probe-namespace")
     pod = await site.client.request("POST", PODS.path(site.probe_namespace), _PROBE, params={"dryRun": "All"})
-    if pod["metadata"]["annotations"].get(webhooks.PROBE) == webhooks.PROBE_ANSWER:
-        return ok("the API server reaches the webhook")
-    return error("the API server gets no answer from the webhook; if all else is well, check the firewall")
+    answer = pod["metadata"]["annotations"]
+    if answer.get(webhooks.PROBE) != webhooks.PROBE_ANSWER:
+        return error(
+            "the API server gets no answer from the webhook; if all else is well, check the firewall"
+        )
+    scope = answer.get(webhooks.PROBE_SCOPE)
+    limits = f"; the operator watches {scope}, and so publishes no ClusterCapacity" if scope else ""
+    return ok(f"the API server reaches the webhook{limits}")
 
 
 # Made to pass the restricted Pod Security level, and quotas that insist on limits.

@@ -1,9 +1,13 @@
 """Checks that the operator runs, and may do its work."""
 
+import time
+from collections.abc import Sequence
+
 from sidestep.cluster import lease, removal, resources
 from sidestep.cluster.checkup.finding import Finding, Site, error, ok, warning
 from sidestep.cluster.resources import Resource
 from sidestep.model.record import Json
+from sidestep.steering.backoff import MAX_DELAY
 
 _NAME = "sidestep"
 _REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews", "SubjectAccessReview", False)
@@ -83,7 +87,18 @@ async def _may(site: Site, verb: str, resource: Resource, subresource: str) -> b
 async def gates(site: Site) -> Finding | None:
     if not (pods := await removal.gated_pods(site.client)):
         return None
-    detail = f"{len(pods)} pod(s) wait at a Sidestep gate, such as {pods[0].namespace}/{pods[0].name}"
-    if await lease.leader(site.client, site.namespace):
-        return ok(detail)
-    return error(f"{detail}; start the operator, or release them with `sidestep uninstall`")
+    return judge_gates(pods, time.time(), leading=bool(await lease.leader(site.client, site.namespace)))
+
+
+def judge_gates(pods: Sequence[removal.Trace], now: float, *, leading: bool) -> Finding:
+    oldest = min(pods, key=lambda pod: pod.created_at)
+    detail = f"{len(pods)} pod(s) wait at a Sidestep gate, such as {oldest.namespace}/{oldest.name}"
+    if not leading:
+        return error(f"{detail}; start the operator, or release them with `sidestep uninstall`")
+    # The extra minute is for this machine's clock.
+    if now - oldest.created_at > MAX_DELAY + 60:
+        return error(
+            f"{detail}, for longer than any back-off; if --watch-namespace or --ignore-namespace leaves "
+            "its namespace out, nothing lifts the gate"
+        )
+    return ok(detail)

@@ -46,7 +46,7 @@ async def policies(site: Site) -> Finding:
     ):
         return error("; ".join(invalid))
     count = f"{len(store.policies)} valid" if len(store.policies) else "none, so the defaults apply"
-    return ok(f"{count}; the default mode is {store.defaults.mode}")
+    return ok(f"{count}; the strongest mode that they allow is {store.defaults.mode}")
 
 
 async def dra(site: Site) -> Finding:
