@@ -5,6 +5,7 @@ from collections.abc import Collection
 from sidestep.claims.report import Report, parse_report
 from sidestep.claims.situation import mentioned
 from sidestep.cluster import resources, sources
+from sidestep.cluster.capacity import selector_error
 from sidestep.cluster.client import ApiError, Client
 from sidestep.cluster.resources import Resource
 from sidestep.cluster.sources import Source
@@ -38,7 +39,11 @@ async def read_claims(
 ) -> bool:
     """Fills the Store for a report. False if the user may not list nodes, which are then left out."""
     # Claims first: a pod that is missing from a later list is truly gone.
-    for body in await client.items(claims.resource, namespace, labels=labels):
+    try:
+        bodies = await client.items(claims.resource, namespace, labels=labels)
+    except ApiError as error:
+        raise selector_error(labels, error) from None
+    for body in bodies:
         claims.put(store, body)
     if not len(store.claims):
         return True

@@ -36,6 +36,7 @@ def test_claims_are_listed_with_devices_nodes_holders_and_findings(dra, world, k
     assert item["nodes"] == ["n1"] and item["holders"][0] == consumer(pod)
     assert [finding["reason"] for finding in item["findings"]] == ["ForeignConsumer"]
 
+    assert "'a(' is not a label selector" in world.cli("claims", "-l", "a(").stderr
     missing = world.cli("claims", "-n", world.namespace, "nope")
     assert missing.returncode == 1
     assert (

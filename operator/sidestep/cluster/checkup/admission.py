@@ -56,7 +56,8 @@ async def certificate(site: Site) -> Finding | None:
         bundle = base64.b64decode(hook["clientConfig"].get("caBundle") or "")
         if not any(signer and signer in bundle for signer in signers):
             return error(
-                f"the caBundle of {hook['name']} does not trust it; is a GitOps tool reverting that?"
+                f"the caBundle of {hook['name']} does not trust it; either no replica runs to set it, "
+                "or a GitOps tool reverts it"
             )
         service = hook["clientConfig"].get("service")
         if service and not ring.current.covers([name := f"{service['name']}.{service['namespace']}.svc"]):
