@@ -28,6 +28,7 @@ def assert_one_line(result, text):
         (["explain", "web"], "KIND/NAME"),
         (["explain", "deploy/nope"], "there is no Deployment 'nope' in the namespace default"),
         (["explain", "gadget/x"], "no kind 'gadget'"),
+        (["status", "-n", "ML/x"], "'ML/x' is not the name of"),
         (["clear"], "KIND/NAME"),
     ],
 )

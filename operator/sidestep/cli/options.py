@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -14,11 +15,21 @@ from sidestep.model.times import parse_duration
 
 T = TypeVar("T")
 
+
+def dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[str, ...] | None) -> object:
+    for name in (value,) if isinstance(value, str) else value or ():
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+            raise click.BadParameter(f"{name[:80]!r} is not the name of a Service or a namespace")
+    return value
+
+
 kubeconfig = click.option(
     "--kubeconfig", envvar="SIDESTEP_KUBECONFIG", metavar="FILE", help="Instead of KUBECONFIG."
 )
 context = click.option("--context", envvar="SIDESTEP_CONTEXT", metavar="NAME", help="The kubeconfig context.")
-namespace = click.option("-n", "--namespace", metavar="NAME", help="Instead of the context's namespace.")
+namespace = click.option(
+    "-n", "--namespace", callback=dns_label, metavar="NAME", help="Instead of the context's namespace."
+)
 all_namespaces = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
 
 
@@ -27,6 +38,7 @@ def own_namespace(*flags: str) -> Callable[[Callable[..., T]], Callable[..., T]]
         *(flags or ("-n", "--namespace")),
         envvar="SIDESTEP_NAMESPACE",
         default=DEFAULT_NAMESPACE,
+        callback=dns_label,
         metavar="NAME",
         help="The namespace in which Sidestep is installed.",
     )

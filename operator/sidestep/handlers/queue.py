@@ -41,6 +41,10 @@ class WorkQueue(Generic[K]):
         if key not in self._busy:
             self._ready.put_nowait(key)
 
+    def wants(self, key: K) -> bool:
+        """Whether the key has been added since its last run began."""
+        return key in self._wanted
+
     async def run(self, seed: Callable[[], None]) -> None:
         """`seed` adds the keys that were missed while the queue was not running."""
         self.running = True

@@ -7,6 +7,7 @@ from functools import lru_cache
 import msgspec
 
 from sidestep.model import names
+from sidestep.model.containers import Trouble, first_start, parse_trouble, troubles_of
 from sidestep.model.exclusions import Exclusions, parse_exclusions
 from sidestep.model.placement import Placement, parse_placement
 from sidestep.model.quantity import QuantityError
@@ -29,20 +30,6 @@ _KUEUE_TOPOLOGY_MARKS = frozenset(
     f"kueue.x-k8s.io/podset-{kind}-topology"
     for kind in ("required", "preferred", "unconstrained", "slice-required")
 )
-_LOST = "ContainerStatusUnknown"
-# Exits that the kubelet reports for a container whose process never existed.
-NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", _LOST})
-
-
-class Trouble(msgspec.Struct, frozen=True, gc=False):
-    """A container that waits for an unusual reason, or that exited with an error."""
-
-    reason: str
-    message: str = ""
-    exit_code: int | None = None
-    at: float = 0.0
-    # The container is running again.
-    recovered: bool = False
 
 
 class PodClaim(msgspec.Struct, frozen=True, gc=False):
@@ -156,12 +143,12 @@ def parse_pod(body: Json) -> Pod:
         phase=sys.intern(status.get("phase") or "Pending"),
         reason=sys.intern(clip(status.get("reason") or "", 128)),
         message=sys.intern(clip(status.get("message") or "")),
-        unscheduled=_trouble(scheduled) if scheduled.get("status") == "False" else None,
+        unscheduled=parse_trouble(scheduled) if scheduled.get("status") == "False" else None,
         bound_at=bound_at,
         taken_up=bool(containers or status.get("startTime")),
         has_sandbox=conditions.get("PodReadyToStartContainers", {}).get("status") == "True",
-        started_at=_started_at(status, containers, conditions.get("ContainersReady", {}), bound_at),
-        troubles=_troubles(containers),
+        started_at=first_start(status, containers, conditions.get("ContainersReady", {}), bound_at),
+        troubles=troubles_of(containers),
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
     )
@@ -216,48 +203,3 @@ def _claims(spec: Json, status: Json) -> tuple[PodClaim, ...]:
         )
         for c in spec["resourceClaims"]
     )
-
-
-def _started_at(status: Json, containers: list[Json], ready: Json, bound_at: float) -> float:
-    starts = []
-    for container in containers:
-        restarted = container.get("restartCount")
-        for state in (container.get("state") or {}, container.get("lastState") or {}):
-            run = state.get("running", state.get("terminated"))
-            if run is not None and run.get("reason") not in NEVER_RAN:
-                # After a restart the first start is no longer on record.
-                first = 0.0 if restarted else parse_time(run.get("startedAt"))
-                starts.append(first if first > 0 else bound_at)
-        # Only the last attempt is shown, so earlier runs are told by a lost container or a lost readiness.
-        lost = ((container.get("lastState") or {}).get("terminated") or {}).get("reason") == _LOST
-        if lost or (
-            restarted
-            and parse_time(ready.get("lastTransitionTime")) > parse_time(status.get("startTime")) + 1
-        ):
-            starts.append(bound_at)
-    if starts:
-        return min(starts)
-    return bound_at if status.get("phase") in ("Running", "Succeeded") and not containers else 0.0
-
-
-def _trouble(state: Json, *, recovered: bool = False) -> Trouble:
-    return Trouble(
-        sys.intern(clip(state.get("reason") or "", 128)),
-        clip(state.get("message") or ""),
-        state.get("exitCode"),
-        parse_time(state.get("finishedAt")),
-        recovered,
-    )
-
-
-def _troubles(containers: list[Json]) -> tuple[Trouble, ...]:
-    found = []
-    for container in containers:
-        state = container.get("state") or {}
-        ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
-        if ended.get("exitCode"):
-            found.append(_trouble(ended, recovered="running" in state))
-        waiting = state.get("waiting") or {}
-        if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
-            found.append(_trouble(waiting))
-    return tuple(found)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from sidestep.model.containers import NEVER_RAN
 from sidestep.model.event import PULLING, PodEvent
-from sidestep.model.pod import NEVER_RAN, Pod
+from sidestep.model.pod import Pod
 from sidestep.model.policy import Verdict
 from sidestep.steering import builtin
 

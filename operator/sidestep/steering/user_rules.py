@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from sidestep.model.containers import Trouble
 from sidestep.model.event import PULLING, PodEvent
-from sidestep.model.pod import Pod, Trouble
+from sidestep.model.pod import Pod
 from sidestep.model.policy import Rule, Settings
 from sidestep.steering.evidence import Evidence, troubled_since
 

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from sidestep.cluster.turns import Turns
 from sidestep.model import names
+from sidestep.model.containers import Trouble
 from sidestep.model.exclusions import Exclusions
-from sidestep.model.pod import Trouble
 from sidestep.model.quantity import ONE
 from sidestep.steering.block import Block
 from sidestep.steering.brakes import namespace_brake

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from sidestep.model.containers import Trouble
 from sidestep.model.event import parse_event
-from sidestep.model.pod import Trouble, parse_pod
+from sidestep.model.pod import parse_pod
 from sidestep.model.policy import DEFAULTS
 from sidestep.steering.judge import judge
 from tests.support.scene import START, Scene

@@ -9,8 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from msgspec.structs import replace
 
 from sidestep.model import names
+from sidestep.model.containers import Trouble
 from sidestep.model.detour import dump_detour, parse_detour
-from sidestep.model.pod import Trouble, parse_pod
+from sidestep.model.pod import parse_pod
 from sidestep.steering.backoff import MAX_DELAY
 from sidestep.steering.patches import creation_patch, gated_patch
 from sidestep.steering.plan import decide

@@ -1,7 +1,8 @@
 from msgspec.structs import replace
 
+from sidestep.model.containers import Trouble
 from sidestep.model.detour import MAX_NODES
-from sidestep.model.pod import Trouble, parse_pod
+from sidestep.model.pod import parse_pod
 from sidestep.steering.failures import Failures
 from sidestep.steering.suspects import suspect_nodes
 from tests.support.scene import REJECTED, START, Scene

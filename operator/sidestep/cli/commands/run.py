@@ -1,7 +1,6 @@
 """`sidestep run`"""
 
 import asyncio
-import re
 import sys
 from typing import Any
 from urllib.parse import urlsplit
@@ -35,13 +34,6 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value.rstrip("/")
 
 
-def _dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[str, ...] | None) -> object:
-    for name in (value,) if isinstance(value, str) else value or ():
-        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
-            raise click.BadParameter(f"{name[:80]!r} is not the name of a Service or a namespace")
-    return value
-
-
 @click.command("run", context_settings={"auto_envvar_prefix": "SIDESTEP"})
 @options.kubeconfig
 @options.context
@@ -58,7 +50,7 @@ def _dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[st
 )
 @click.option(
     "--webhook-service",
-    callback=_dns_label,
+    callback=options.dns_label,
     metavar="NAME",
     help="Inside a cluster: the Service in front of the webhooks. With neither flag, no webhook is served.",
 )
@@ -94,14 +86,14 @@ def _dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[st
 @click.option(
     "--watch-namespace",
     multiple=True,
-    callback=_dns_label,
+    callback=options.dns_label,
     metavar="NAME",
     help="Watch and act in these namespaces only. Repeatable.",
 )
 @click.option(
     "--ignore-namespace",
     multiple=True,
-    callback=_dns_label,
+    callback=options.dns_label,
     metavar="NAME",
     help="Watch and act in all but these namespaces. Repeatable.",
 )

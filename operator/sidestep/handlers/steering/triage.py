@@ -14,12 +14,9 @@ from sidestep.model import names
 from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
 from sidestep.model.pod import Pod
-from sidestep.model.policy import DEFAULTS
-from sidestep.steering.builtin import SILENT
-from sidestep.steering.evidence import Evidence
+from sidestep.steering.attention import held_by_us, patience, suspicion
 from sidestep.steering.failures import Failures
 from sidestep.steering.gates import Adjustment
-from sidestep.steering.judge import judge
 from sidestep.steering.memory import Key, Memory
 from sidestep.steering.subject import subject_of
 
@@ -58,7 +55,7 @@ class Triage:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new is None or not self._runtime.synced.is_set():
             return
-        if new.phase == "Failed" and not (old and old.phase == "Failed") and self._suspicion(new):
+        if new.phase == "Failed" and not (old and old.phase == "Failed") and suspicion(new, self._store):
             self._failures.add(new, time.time())
             self.queue.add(new.uid)
         elif self.queue.running:
@@ -73,17 +70,13 @@ class Triage:
         if pod.phase == "Failed":
             return
         if (
-            self._needs_action(pod)
+            held_by_us(pod)
             or self._memory.concerns(pod.namespace)
             or (added and self._first_of_its_kind(pod))
         ):
             self.queue.add(pod.uid)
-        elif pod.live and (evidence := self._suspicion(pod)):
-            self.queue.add(pod.uid, self._patience(evidence))
-
-    def _needs_action(self, pod: Pod) -> bool:
-        stranded = pod.unscheduled and not pod.node and pod.exclusions.required
-        return pod.live and bool(stranded or not names.OUR_GATES.isdisjoint(pod.gates))
+        elif pod.live and (evidence := suspicion(pod, self._store)):
+            self.queue.add(pod.uid, patience(evidence, time.time()))
 
     def _first_of_its_kind(self, pod: Pod) -> bool:
         """A mistyped annotation deserves its Warning before anything fails, at no API call per pod."""
@@ -95,29 +88,19 @@ class Triage:
             return False
         return key not in self._greeted and self._greeted.setdefault(key, True)
 
-    def _suspicion(self, pod: Pod) -> Evidence | None:
-        """The earliest evidence under any policy, since the pod's own is known only once its owners are."""
-        events = self._store.events_by_pod[pod.namespace, pod.uid]
-        if pod.started_at and not (pod.troubles or pod.reason or events):
-            return None
-        found = (
-            judge(pod, events, s) for s in (DEFAULTS, *(policy.settings for policy in self._store.policies))
-        )
-        return min((e for e in found if e and e.blames), key=lambda evidence: evidence.due, default=None)
-
-    def _patience(self, evidence: Evidence) -> float:
-        """Every pod is silent for a moment after its binding, so that is not worth a look-up yet."""
-        return evidence.due - time.time() if evidence.rule == SILENT else 0.0
-
     async def _resolve(self, uid: str) -> float | None:
         failure = self._failures.get(uid)
         pod = failure.pod if failure else self._store.pods.get(uid)
         if pod is None:
             return None
-        evidence = self._suspicion(pod) if pod.live else None
-        if evidence and (wait := self._patience(evidence)) > 0 and not self._memory.concerns(pod.namespace):
+        evidence = suspicion(pod, self._store) if pod.live else None
+        if (
+            evidence
+            and (wait := patience(evidence, time.time())) > 0
+            and not self._memory.concerns(pod.namespace)
+        ):
             return wait
-        urgent = bool(failure or self._needs_action(pod) or (evidence and self._patience(evidence) <= 0))
+        urgent = bool(failure or held_by_us(pod) or (evidence and patience(evidence, time.time()) <= 0))
         try:
             chain = await self._runtime.owners.chain(
                 pod.namespace, pod.controller, max_age=FRESH if urgent else ANY_AGE
@@ -134,11 +117,11 @@ class Triage:
 
         key = (pod.namespace, subject.workload)
         opted_in = subject.mode > Mode.DISABLED and not subject.alone
-        if self._needs_action(pod) or (opted_in and urgent) or not self._memory.latest(key).empty:
+        if held_by_us(pod) or (opted_in and urgent) or not self._memory.latest(key).empty:
             self._hand_over(key, uid)
         elif failure:
             self._failures.settle(uid)
         # It may opt in, or its evidence fall due, with no change to the pod itself.
         if evidence and (evidence.stuck or evidence.due > time.time()):
             return max(RECHECK, evidence.due - time.time())
-        return RECHECK if self._needs_action(pod) else None
+        return RECHECK if held_by_us(pod) else None

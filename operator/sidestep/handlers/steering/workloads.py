@@ -80,17 +80,20 @@ class Workloads:
         await self._evict(plan, key)
 
         waits = [plan.wake_at - time.time(), math.inf if stored else COALESCE]
-        if plan.detour.nodes or plan.detour.backoffs or plan.adjustments:
+        if (
+            plan.detour.nodes
+            or plan.detour.backoffs
+            or plan.adjustments
+            or len(plan.settled) < len(snapshot.failures)
+        ):
             waits.append(RECHECK)
         if plan.due(time.time()):
             waits.append(1)
-        if plan.detour.empty and len(plan.settled) == len(snapshot.failures) and math.isinf(min(waits)):
-            self._seeds.get(key, set()).difference_update(
-                m.pod.uid for m in (*snapshot.members, *snapshot.failures)
-            )
-            if not self._seeds.get(key):
-                self._seeds.pop(key, None)
-        return None if math.isinf(min(waits)) else min(waits)
+        if math.isfinite(min(waits)):
+            return min(waits)
+        if not self.queue.wants(key):
+            self._seeds.pop(key, None)
+        return None
 
     async def _snapshot(self, key: Key) -> Snapshot:
         runtime, (namespace, workload), now = self._runtime, key, time.time()

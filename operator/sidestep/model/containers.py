@@ -1,0 +1,68 @@
+"""What a pod's container statuses say: whether anything has run, and what has gone wrong."""
+
+import sys
+
+import msgspec
+
+from sidestep.model.record import Json, clip
+from sidestep.model.times import parse_time
+
+_LOST = "ContainerStatusUnknown"
+# Exits that the kubelet reports for a container whose process never existed.
+NEVER_RAN = frozenset({"StartError", "ContainerCannotRun", _LOST})
+
+
+class Trouble(msgspec.Struct, frozen=True, gc=False):
+    """A container that waits for an unusual reason, or that exited with an error."""
+
+    reason: str
+    message: str = ""
+    exit_code: int | None = None
+    at: float = 0.0
+    # The container is running again.
+    recovered: bool = False
+
+
+def first_start(status: Json, containers: list[Json], ready: Json, bound_at: float) -> float:
+    starts = []
+    for container in containers:
+        restarted = container.get("restartCount")
+        for state in (container.get("state") or {}, container.get("lastState") or {}):
+            run = state.get("running", state.get("terminated"))
+            if run is not None and run.get("reason") not in NEVER_RAN:
+                # After a restart the first start is no longer on record.
+                first = 0.0 if restarted else parse_time(run.get("startedAt"))
+                starts.append(first if first > 0 else bound_at)
+        # Only the last attempt is shown, so earlier runs are told by a lost container or a lost readiness.
+        lost = ((container.get("lastState") or {}).get("terminated") or {}).get("reason") == _LOST
+        if lost or (
+            restarted
+            and parse_time(ready.get("lastTransitionTime")) > parse_time(status.get("startTime")) + 1
+        ):
+            starts.append(bound_at)
+    if starts:
+        return min(starts)
+    return bound_at if status.get("phase") in ("Running", "Succeeded") and not containers else 0.0
+
+
+def parse_trouble(state: Json, *, recovered: bool = False) -> Trouble:
+    return Trouble(
+        sys.intern(clip(state.get("reason") or "", 128)),
+        clip(state.get("message") or ""),
+        state.get("exitCode"),
+        parse_time(state.get("finishedAt")),
+        recovered,
+    )
+
+
+def troubles_of(containers: list[Json]) -> tuple[Trouble, ...]:
+    found = []
+    for container in containers:
+        state = container.get("state") or {}
+        ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
+        if ended.get("exitCode"):
+            found.append(parse_trouble(ended, recovered="running" in state))
+        waiting = state.get("waiting") or {}
+        if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
+            found.append(parse_trouble(waiting))
+    return tuple(found)
