@@ -10,7 +10,7 @@ from sidestep.cluster.client import ApiError, Client
 from sidestep.cluster.members import brake_in, members_of
 from sidestep.cluster.owners import Owners
 from sidestep.cluster.pause import paused_until
-from sidestep.cluster.resources import LEASES, NAMESPACES
+from sidestep.cluster.resources import NAMESPACES
 from sidestep.cluster.webhooks import steering_registered
 from sidestep.model.detour import GROUP_KIND, Detour, detour_name
 from sidestep.model.modes import Mode
@@ -18,22 +18,15 @@ from sidestep.model.names import WORKLOAD_GROUP
 from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
-from sidestep.model.times import parse_time
 from sidestep.steering.block import Block
 from sidestep.steering.snapshot import Member, Snapshot
-
-_LEASE_LOOKS_DEAD = 60
 
 
 async def operator_notes(client: Client, own_namespace: str, store: Store) -> list[str]:
     """Reads the pause into the Store, and says if no operator is at work. Tenants may not see either."""
     with contextlib.suppress(ApiError):
         store.paused_until = await paused_until(client, own_namespace)
-        spec = ((await client.get(LEASES, own_namespace, lease.NAME)) or {}).get("spec") or {}
-        if (
-            not spec.get("holderIdentity")
-            or parse_time(spec.get("renewTime")) < time.time() - _LEASE_LOOKS_DEAD
-        ):
+        if not await lease.leader(client, own_namespace):
             return [
                 f"No operator is leading in {own_namespace}, so nothing is being done; try `sidestep doctor`."
             ]

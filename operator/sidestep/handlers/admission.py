@@ -40,17 +40,14 @@ class _Review(msgspec.Struct):
     request: Json
 
 
-def admission_app(reviewers: Mapping[str, Reviewer], knows: Callable[[str], bool]) -> web.Application:
-    """`knows` says whether the Store holds all of a namespace."""
-
+def admission_app(reviewers: Mapping[str, Reviewer], synced: asyncio.Event) -> web.Application:
     async def serve(http: web.Request) -> web.Response:
         try:
             request = msgspec.json.decode(await http.read(), type=_Review).request
         except (msgspec.MsgspecError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"not an AdmissionReview: {error}") from None
         reviewer = reviewers.get(http.path)
-        known = knows(request.get("namespace", ""))
-        answer = await _ask(http.path[1:], reviewer, request) if reviewer and known else ADMIT
+        answer = await _ask(http.path[1:], reviewer, request) if reviewer and synced.is_set() else ADMIT
         return web.Response(body=_encode(request.get("uid"), answer), content_type="application/json")
 
     app = web.Application(client_max_size=MAX_REVIEW_BYTES)

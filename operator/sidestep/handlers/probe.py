@@ -16,7 +16,7 @@ def reviewers_of(runtime: Runtime) -> dict[str, Reviewer]:
 async def _review(runtime: Runtime, reviewer: Reviewer, request: Json) -> Answer:
     if _is_probe(request):
         return _answer(runtime.options)
-    return await reviewer(request) if runtime.knows(request.get("namespace", "")) else ADMIT
+    return await reviewer(request) if runtime.options.watches(request.get("namespace", "")) else ADMIT
 
 
 def _is_probe(request: Json) -> bool:

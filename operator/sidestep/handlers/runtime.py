@@ -41,9 +41,6 @@ class Runtime:
     # By URL path.
     webhooks: dict[str, Reviewer] = field(default_factory=dict)
 
-    def knows(self, namespace: str) -> bool:
-        return self.synced.is_set() and self.options.watches(namespace)
-
 
 def report(loop: str, error: Exception) -> None:
     """Logs a failure that the operator survives. Lost races are routine."""

@@ -51,7 +51,7 @@ class WebhookServer:
             url=options.webhook_url,
         )
         await certificates.check_vacant()
-        app = admission_app(reviewers_of(runtime), lambda _: runtime.synced.is_set())
+        app = admission_app(reviewers_of(runtime), runtime.synced)
         front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         front.sni_callback = self._choose
         async with listening(app, host, port, "webhooks", front):
