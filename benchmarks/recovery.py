@@ -53,6 +53,8 @@ def run():
         _, alone, alone_failed, _ = attempt(world, {})
         _, evicting, evicting_failed, _ = attempt(world, {}, evict=True)
         world.operator()
+        _, _, observed, _ = attempt(world, {"sidestep.dev/steering": "observe"})
+        writes = world.writes("detours")
         healthy, steered = [], []
         for _ in range(ROUNDS):
             world.lab.mend_node("n3")
@@ -75,3 +77,10 @@ def run():
     )
     yield Row("", "", f"evicting only: {evicting_failed}, {evicting} running after {PATIENCE} s")
     yield Row("  created after the record, landed there", str(sum(late)), "", "none", not sum(late))
+    yield Row(
+        "  Detour writes, only observing the loop",
+        str(writes),
+        f"{observed} failures",
+        "fewer",
+        writes < observed,
+    )

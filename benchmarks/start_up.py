@@ -67,15 +67,13 @@ def add_pods(world, numbers):
     eventually(lambda: not world.kube.list("Pod", fieldSelector="status.phase=Pending", limit=1), 600)
 
 
-def growth(what, factor, small, large, empty):
-    """What the objects add to starting on an empty cluster."""
-    cpu, peak = ((large[i] - empty[i]) / max(small[i] - empty[i], 0.01) for i in (0, 1))
+def growth(what, small, large, empty):
     return Row(
         f"  {what}",
-        f"{large.cpu:.1f} s CPU, {large.peak:.0f} MB; added cost {cpu:.1f}x and {peak:.1f}x",
+        f"{large.cpu:.1f} s CPU, {large.peak:.0f} MB",
         f"a tenth: {small.cpu:.1f} s, {small.peak:.0f} MB; none: {empty.cpu:.1f} s, {empty.peak:.0f} MB",
-        f"totals at most {factor}x",
-        large.cpu <= factor * small.cpu and large.peak <= factor * small.peak,
+        "at most 10x",
+        large.cpu <= 10 * small.cpu and large.peak <= 10 * small.peak,
     )
 
 
@@ -110,7 +108,7 @@ def run():
     yield Row("  peak memory", peak, f"{stock.peak:.0f} MB", "a sixth", 6 * ours.peak <= stock.peak)
     stalls = (f"{found.stall * 1000:.0f} ms" for found in (ours, stock))
     yield Row("  longest event-loop stall", *stalls, "250 ms", ours.stall <= 0.25)
-    yield growth("20,000 pods", 10, few, ours, few_nodes)
-    yield growth("5,000 nodes", 10, few_nodes, many_nodes, empty)
+    yield growth("20,000 pods", few, ours, few_nodes)
+    yield growth("5,000 nodes", few_nodes, many_nodes, empty)
     for how, each in (("listed", (ours.peak - few.peak) / 18), ("created while watching", watched)):
         yield Row(f"  memory per pod, {how}", f"{each:.2f} kB", "", "2 kB", each <= 2)

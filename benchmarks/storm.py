@@ -9,7 +9,7 @@ from tests.support import build
 from tests.support.kube import eventually
 from tests.support.world import metric
 
-WORKLOADS, REPLICAS, LYING_AROUND = 200, 2, 12_000
+WORKLOADS, REPLICAS, LYING_AROUND = 200, 4, 12_000
 
 
 def scale(world, replicas):
@@ -58,7 +58,7 @@ def run():
             PODS, lambda kind, pod, at: failed.add(pod["metadata"]["uid"]), fields="status.phase=Failed"
         ):
             scale(world, REPLICAS)
-            eventually(lambda: len(failed) >= LYING_AROUND - WORKLOADS * REPLICAS, 1800)
+            eventually(lambda: len(failed) >= LYING_AROUND - WORKLOADS * REPLICAS // 2, 1800)
             scale(world, 0)
         for number in range(20, 100):
             world.lab.mend_node(f"n{number}")
@@ -71,6 +71,7 @@ def run():
         missed, cpu = failed_open(world) - missed, cpu_seconds(operator.process.pid) - cpu
         time.sleep(5)
         failures, writes = metric(operator, "sidestep_pod_failures_total"), world.writes("detours")
+        records = sum(len(detour["status"]["nodes"]) for detour in world.kube.list("Detour"))
     yield Row(
         f"Storm, {len(failed):,} Failed pods lying around",
         f"{running} running in {seconds:.0f} s, {cpu:.0f} s CPU",
@@ -79,4 +80,10 @@ def run():
         running == WORKLOADS * REPLICAS,
     )
     yield Row("  webhook time-outs and errors", str(missed), "", "none", not missed)
-    yield Row("  Detour writes", str(writes), f"failures counted: {failures:.0f}", "fewer", writes < failures)
+    yield Row(
+        "  Detour writes",
+        str(writes),
+        f"{failures:.0f} failures, {records} records",
+        "fewer",
+        writes < failures,
+    )
