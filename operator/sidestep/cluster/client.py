@@ -23,6 +23,16 @@ class ApiError(SidestepError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def overtaken(self) -> bool:
+        """Someone else changed or deleted the object first."""
+        return self.status in (404, 409)
+
+
+def if_unchanged(version: int | str) -> Json:
+    """The operation that fails a JSON patch with a conflict if the object has a newer resourceVersion."""
+    return {"op": "replace", "path": "/metadata/resourceVersion", "value": str(version)}
+
 
 class Client:
     """The operator's writes go through the Writer, not through this."""

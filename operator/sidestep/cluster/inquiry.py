@@ -19,6 +19,7 @@ from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.steering.block import Block
+from sidestep.steering.evictions import NOT_EVICTED
 from sidestep.steering.snapshot import Member, Snapshot
 
 
@@ -43,7 +44,7 @@ def _template(owner: Ref, body: Json) -> Json:
 def _stored_refusal(detour: Detour, pods: list[Pod]) -> dict[str, tuple[Block, float]]:
     """Only the operator knows that an eviction was tried and refused."""
     return {
-        pod.uid: (Block(c.reason, c.message.partition("is not evicted: ")[2].rstrip(".")), 0.0)
+        pod.uid: (Block(c.reason, c.message.partition(NOT_EVICTED)[2].rstrip(".")), 0.0)
         for c in detour.conditions
         if c.reason in ("RateLimited", "EvictionRefused")
         for pod in pods

@@ -89,7 +89,7 @@ async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
                 await client.patch(trace.resource, trace.namespace, trace.name, trace.patch)
             removed.append(trace)
         except ApiError as error:
-            if error.status not in (404, 409):  # After a lost race, the next pass finds it again.
+            if not error.overtaken:  # After a lost race, the next pass finds it again.
                 refused[str(trace)] = f"cannot remove {trace}: {error}"
 
     for _ in range(_MAX_PASSES):

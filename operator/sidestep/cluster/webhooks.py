@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Mapping
 
-from sidestep.cluster.client import Client
+from sidestep.cluster.client import Client, if_unchanged
 from sidestep.cluster.resources import MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, Resource
 from sidestep.model.record import Json
 
@@ -18,12 +18,17 @@ PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
 PROBE_SCOPE = "sidestep.dev/probe-scope"
 
 
+def left_out(own_namespace: str) -> list[str]:
+    """The namespaces that the webhooks never see."""
+    return ["kube-system", own_namespace]
+
+
 def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
     """Each configuration's path and its one webhook, less `clientConfig`."""
     excluded = {
         "key": "kubernetes.io/metadata.name",
         "operator": "NotIn",
-        "values": ["kube-system", own_namespace],
+        "values": left_out(own_namespace),
     }
     common = {
         "admissionReviewVersions": ["v1"],
@@ -96,8 +101,7 @@ async def publish(client: Client, current: Mapping[Resource, Json], bundle: byte
             if hook["clientConfig"].get("caBundle") != wanted
         ]
         if patch:
-            version = body["metadata"]["resourceVersion"]
-            unchanged = {"op": "replace", "path": "/metadata/resourceVersion", "value": version}
+            unchanged = if_unchanged(body["metadata"]["resourceVersion"])
             await client.patch(resource, "", NAME, [unchanged, *patch])
             changed = True
     return changed

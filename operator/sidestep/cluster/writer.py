@@ -151,7 +151,7 @@ class Writer:
         try:
             answer = await call()
         except ApiError as error:
-            WRITES.labels(resource.plural, verb, "conflict" if error.status in (404, 409) else "error").inc()
+            WRITES.labels(resource.plural, verb, "conflict" if error.overtaken else "error").inc()
             raise
         WRITES.labels(resource.plural, verb, "ok").inc()
         return answer

@@ -44,7 +44,7 @@ class Runtime:
 
 def report(loop: str, error: Exception) -> None:
     """Logs a failure that the operator survives. Lost races are routine."""
-    if isinstance(error, Withheld) or (isinstance(error, ApiError) and error.status in (404, 409)):
+    if isinstance(error, Withheld) or (isinstance(error, ApiError) and error.overtaken):
         log.debug("%s: %s", loop, error)
         return
     ERRORS.labels(loop).inc()

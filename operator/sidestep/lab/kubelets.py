@@ -82,7 +82,7 @@ class Kubelets:
                 async with self._slots:
                     await self._sync(pod)
             except ApiError as error:
-                if error.status not in (404, 409):
+                if not error.overtaken:
                     print(error, flush=True)
                     await asyncio.sleep(0.5)
                     continue

@@ -19,6 +19,8 @@ from sidestep.steering.snapshot import Member, Snapshot
 from sidestep.steering.subject import came_gated
 
 STUCK, STRANDED = "stuck", "stranded"
+# `explain` reads a refusal back from the stored condition, after these words.
+NOT_EVICTED = "is not evicted: "
 # After a replacement has come unsteered, how long until another eviction is tried.
 _UNSTEERED_PAUSE = 300.0
 _INHERITED = Block(
@@ -40,6 +42,9 @@ class Eviction(NamedTuple):
     @property
     def obstacle(self) -> Block | None:
         return self.block or self.refusal
+
+    def held_back_by(self, block: Block) -> str:
+        return f"Pod {self.member.pod.name} is {self.why}, and {NOT_EVICTED}{block.message}"
 
     @property
     def costly(self) -> bool:

@@ -102,7 +102,7 @@ def _blocked(wanted: list[Eviction]) -> Condition:
         return condition("EvictionBlocked", False, "None", "No eviction is held back.")
     eviction, block = blocked[0]
     more = f" {len(blocked) - 1} more pods are held back too." if len(blocked) > 1 else ""
-    text = f"Pod {eviction.member.pod.name} is {eviction.why}, and is not evicted: {block.message}.{more}"
+    text = f"{eviction.held_back_by(block)}.{more}"
     return condition("EvictionBlocked", True, block.reason, text)
 
 

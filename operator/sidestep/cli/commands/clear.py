@@ -79,6 +79,6 @@ async def _clear(client: Client, namespace: str, name: str, node: str | None) ->
                 await client.delete(DETOURS, namespace, name, {"preconditions": preconditions(detour)})
             return True
         except ApiError as error:
-            if error.status not in (404, 409):
+            if not error.overtaken:
                 raise
     raise SidestepError(f"the Detour {namespace}/{name} keeps changing; its pods may still be failing")

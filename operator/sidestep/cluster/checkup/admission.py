@@ -31,7 +31,7 @@ async def configurations(site: Site) -> Finding:
             return error(
                 f"{hook['name']} has failurePolicy Fail, so Sidestep's failure would block the cluster"
             )
-        for namespace in ("kube-system", site.namespace):
+        for namespace in webhooks.left_out(site.namespace):
             if _sees(hook, {"kubernetes.io/metadata.name": namespace}):
                 return error(f"{hook['name']} does not leave out the namespace {namespace}")
     if not hooks:

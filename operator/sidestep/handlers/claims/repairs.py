@@ -76,7 +76,7 @@ class Repairs:
                 resource, claim.namespace, claim.name, repair.patch, repair.subresource, enforcing=True
             )
         except ApiError as error:
-            if error.status not in (404, 409):
+            if not error.overtaken:
                 raise
             ABANDONED.labels("conflict").inc()
             self._cases.patience.conflicted(claim.uid)

@@ -4,7 +4,7 @@ import time
 
 from cachetools import TTLCache
 
-from sidestep.cluster.client import ApiError
+from sidestep.cluster.client import ApiError, if_unchanged
 from sidestep.cluster.resources import PODS
 from sidestep.cluster.writer import Withheld
 from sidestep.handlers.runtime import Runtime, report
@@ -54,7 +54,7 @@ class Actions:
     async def _patch(self, body: Json, adjustment: Adjustment, detour: Detour | None) -> None:
         store, (pod, avoidance, lift) = self._runtime.store, adjustment
         operations = gated_patch(body, pod, avoidance, lift, label_rule(detour, store, time.time()), store)
-        operations.append({"op": "replace", "path": "/metadata/resourceVersion", "value": str(pod.version)})
+        operations.append(if_unchanged(pod.version))
         patched = await self._runtime.writer.patch(
             PODS, pod.namespace, pod.name, operations, enforcing=avoidance is not None
         )
@@ -75,7 +75,7 @@ class Actions:
         except ApiError as error:
             if not 400 <= error.status < 500:
                 raise
-            if error.status not in (404, 409):
+            if not error.overtaken:
                 self.refused[pod.uid] = (
                     Block("EvictionRefused", f"the API server refused: {error}"),
                     time.time() + 30,

@@ -40,7 +40,7 @@ def plan(writer: Writer, snapshot: Snapshot, decided: Plan) -> None:
         if (block := eviction.obstacle) and block.reason not in reasons:
             reasons.add(block.reason)
             pod, observed = eviction.member.pod, block.reason == str(Mode.OBSERVE)
-            text = f"Pod {pod.name} is {eviction.why}, and is not evicted: {block.message}"
+            text = eviction.held_back_by(block)
             reason = "WouldEvictPod" if observed else "EvictionBlocked"
             writer.event(_about(eviction.member), pod.namespace, reason, text, warning=not observed)
 

@@ -6,13 +6,13 @@ import time
 
 from cachetools import TTLCache
 
-from sidestep.cluster.client import ApiError
+from sidestep.cluster.client import ApiError, if_unchanged
 from sidestep.cluster.resources import NODES, POLICIES
 from sidestep.handlers.runtime import Runtime, report
 from sidestep.model.names import NODE_LABEL
 from sidestep.model.node import parse_node
 from sidestep.model.policy import parse_policy
-from sidestep.model.record import Json, Ref
+from sidestep.model.record import Ref
 from sidestep.steering.node_match import label_changes, node_match_condition, policy_status
 
 _KARPENTER = "karpenter.sh"
@@ -72,10 +72,7 @@ class Policies:
         for policy in list(self._store.policies):
             status = policy_status(policy, node_match, time.time())
             if status != policy.status:
-                patch: list[Json] = [
-                    {"op": "replace", "path": "/metadata/resourceVersion", "value": str(policy.version)},
-                    {"op": "add", "path": "/status", "value": status},
-                ]
+                patch = [if_unchanged(policy.version), {"op": "add", "path": "/status", "value": status}]
                 self._store.policies.put(
                     parse_policy(await writer.patch(POLICIES, "", policy.name, patch, "status"))
                 )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sidestep.cluster.client import ApiError
 from sidestep.cluster.members import brake_in, members_of, relatives
+from sidestep.cluster.webhooks import left_out
 from sidestep.handlers.queue import WorkQueue
 from sidestep.handlers.runtime import Runtime, report
 from sidestep.handlers.steering import announce
@@ -120,7 +121,7 @@ class Workloads:
             horizon=max(cleared_at, runtime.lease.previous_renewal, self._started_at),
             known_since=max(self._memory.forgot_at(key), self._started_at),
             stored_at=self._memory.stored_at(key),
-            webhook=self.webhook_registered and namespace not in ("kube-system", runtime.options.namespace),
+            webhook=self.webhook_registered and namespace not in left_out(runtime.options.namespace),
             evicted=self._actions.evicted,
             refused=self._actions.refused,
         )
