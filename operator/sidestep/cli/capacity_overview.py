@@ -1,8 +1,5 @@
 """The tables of `sidestep capacity`, drawn from the same document that `-o json` prints."""
 
-import shutil
-import textwrap
-
 import click
 
 from sidestep.capacity.summary import UNLABELLED, amounts
@@ -16,7 +13,7 @@ from sidestep.cli.capacity_tables import (
     tell_apart_by_end,
     usage_cells,
 )
-from sidestep.cli.output import console, say
+from sidestep.cli.output import say_wrapped
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Json
 
@@ -27,9 +24,9 @@ def print_overview(summary: Json, scope: str, *, wide: bool) -> None:
     """`scope` says whose requests are counted, if not everyone's."""
     states = ", ".join(f"{count} {state}" for state, count in summary["nodesByState"].items() if count)
     count = summary["nodes"]
-    _say(f"{count} node{'s' * (count != 1)}: {states}" if count else "No nodes.")
+    say_wrapped(f"{count} node{'s' * (count != 1)}: {states}" if count else "No nodes.")
     if scope:
-        _say(f"Requests are those of {scope}; what is free counts all pods.")
+        say_wrapped(f"Requests are those of {scope}; what is free counts all pods.")
     click.echo()
     _resources(summary, wide)
 
@@ -64,12 +61,7 @@ def print_overview(summary: Json, scope: str, *, wide: bool) -> None:
         ]
         print_grid(columns, [[entry["name"], str(entry["workloads"])] for entry in shown], wide=wide)
         if len(shown) < len(suspects):
-            _say(f"and {len(suspects) - len(shown)} more, which -o wide lists")
-
-
-def _say(text: str) -> None:
-    for line in textwrap.wrap(text, shutil.get_terminal_size().columns) if console().is_terminal else [text]:
-        say(line)
+            say_wrapped(f"and {len(suspects) - len(shown)} more, which -o wide lists")
 
 
 def _resources(summary: Json, wide: bool) -> None:

@@ -1,6 +1,9 @@
 """Tables, JSON and YAML. Whatever came from the cluster is printed as text and nothing more."""
 
 import json
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
@@ -12,6 +15,7 @@ from rich.text import Text
 from sidestep.model.record import printable
 
 _UNLIMITED = 100_000
+_WIDEST_PROSE = 110
 
 
 def console() -> Console:
@@ -29,6 +33,11 @@ def make_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> 
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     return table
+
+
+def fits(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> bool:
+    """Whether the table can be printed without folding a cell."""
+    return Console(width=_UNLIMITED).measure(make_table(headers, rows)).maximum <= console().width
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
@@ -49,3 +58,17 @@ def print_data(data: object, output: str) -> bool:
 
 def say(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
+
+
+def say_wrapped(text: str, *, indent: str = "", hanging: str = "", err: bool = False) -> None:
+    """In a terminal, breaks lines only at spaces, so that names can still be copied."""
+    terminal = Console(stderr=err).is_terminal
+    for line in textwrap.wrap(
+        printable(text),
+        min(shutil.get_terminal_size().columns, _WIDEST_PROSE) if terminal else sys.maxsize,
+        initial_indent=indent,
+        subsequent_indent=indent + hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    ):
+        say(line, err=err)

@@ -101,7 +101,7 @@ def _blocked(wanted: list[Eviction]) -> Condition:
     if not blocked:
         return condition("EvictionBlocked", False, "None", "No eviction is held back.")
     eviction, block = blocked[0]
-    more = f" {len(blocked) - 1} more pods are held back too." if len(blocked) > 1 else ""
+    more = f" In all, {len(blocked)} pods are held back." if len(blocked) > 1 else ""
     text = f"{eviction.held_back_by(block)}.{more}"
     return condition("EvictionBlocked", True, block.reason, text)
 

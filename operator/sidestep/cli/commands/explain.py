@@ -1,14 +1,11 @@
 """`sidestep explain`"""
 
-import shutil
-import sys
-import textwrap
 import time
 
 import click
 
 from sidestep.cli import options
-from sidestep.cli.output import print_data, say
+from sidestep.cli.output import print_data, say_wrapped
 from sidestep.cli.targets import find_target, sample_of
 from sidestep.cluster import sources
 from sidestep.cluster.client import Client
@@ -60,9 +57,7 @@ async def _pod_or_workload(ref: Ref, inquiry: Inquiry) -> Explanation:
 
 
 def _print(explanation: Explanation) -> None:
-    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
     for heading, lines in explanation.items():
         click.secho(printable(heading), bold=True)
         for line in lines:
-            for part in textwrap.wrap(printable(line), width, initial_indent="  ", subsequent_indent="    "):
-                say(part)
+            say_wrapped(line, indent="  ", hanging="  ")

@@ -69,7 +69,7 @@ def command(ctx: click.Context, *, nodes: int, kubernetes: str, operator: bool) 
 async def break_node(client: Client, *, node: str, fault: str) -> None:
     """Give a node of the running lab a fault."""
     await _set_fault(client, node, fault)
-    say(f"{node} now {faults.FAULTS[fault].summary}.")
+    say(f"{node} {faults.FAULTS[fault].summary}.")
 
 
 @command.command("mend")

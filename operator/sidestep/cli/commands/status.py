@@ -6,7 +6,7 @@ import time
 import click
 
 from sidestep.cli import options
-from sidestep.cli.output import print_data, print_table, say
+from sidestep.cli.output import fits, print_data, print_table, say, say_wrapped
 from sidestep.cluster import resources, sources
 from sidestep.cluster.client import Client
 from sidestep.cluster.inquiry import Inquiry, operator_notes
@@ -51,7 +51,7 @@ async def command(
             f"No node is avoided{f' in the namespace {namespace}; -A looks everywhere' if namespace else ''}."
         )
     for note in [*await operator_notes(client, operator_namespace, store), *_notes(store, detours, now)]:
-        say(note, err=True)
+        say_wrapped(note, hanging="  ", err=True)
 
 
 def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
@@ -65,7 +65,22 @@ def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -
         for record in detour.avoided(now)
     ]
     shown = slice(0 if namespaces else 1, None if wide else -2)
-    print_table(headers[shown], [row[shown] for row in rows])
+    headers, rows = headers[shown], [row[shown] for row in rows]
+    if fits(headers, rows):
+        print_table(headers, rows)
+    else:
+        _print_narrow(detours, now, namespaces=namespaces, wide=wide)
+
+
+def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
+    """A table would fold in the middle of the names that the next command needs."""
+    for detour in detours:
+        say(f"{f'{detour.namespace}/' if namespaces else ''}{detour.workload} ({detour.mode})")
+        for record in detour.avoided(now):
+            left = format_duration(record.expires_at - now)
+            line = f"{record.name}: {record.failures} failed, ends in {left}, {record.reason}"
+            more = f", {record.repeats} repeats: {record.message}" if wide else ""
+            say_wrapped(line + more, indent="  ", hanging="  ")
 
 
 def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
