@@ -30,7 +30,7 @@ def timed(work, count=1):
 
 
 def measure(pods, nodes):
-    gc.set_threshold(50_000, 20, 100)  # As the operator does.
+    gc.set_threshold(50_000, 20, 100)  # As the operator does while it lists.
     empty, scene = megabytes(), Scene(nodes=0)
     store, filling = scene.store, 0.0
     for number in range(nodes):
@@ -48,6 +48,8 @@ def measure(pods, nodes):
     assert len(store.pods) == pods
     tally = Tally(store)
     filling += timed(tally.settle)
+
+    gc.freeze()
 
     def events():
         for pod in sample:

@@ -42,9 +42,7 @@ class Writer:
         self._lease = lease
         self._store = store
         self._turns = Turns()
-        self._said: TTLCache[tuple[str, Ref, str, int], bool] = TTLCache(
-            maxsize=20_000, ttl=_EVENT_REPEATS_AFTER
-        )
+        self._said: TTLCache[int, bool] = TTLCache(maxsize=20_000, ttl=_EVENT_REPEATS_AFTER)
         self._events: asyncio.Queue[Json] = asyncio.Queue(maxsize=1000)
 
     async def create(self, resource: Resource, body: Json, *, any_replica: bool = False) -> Json:
@@ -106,7 +104,7 @@ class Writer:
 
     def event(self, about: Ref, namespace: str, reason: str, message: str, *, warning: bool = False) -> None:
         """Posts in the background, and drops a repeat within half an hour. Followers post nothing."""
-        key = (namespace, about, reason, hash(message))
+        key = hash((namespace, about, reason, message))
         if not self._lease.held or key in self._said or self._events.full():
             return
         self._said[key] = True

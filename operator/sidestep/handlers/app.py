@@ -21,6 +21,7 @@ from sidestep.handlers.runtime import Loop, Runtime, every, supervised
 from sidestep.handlers.servers import listening, status_app
 from sidestep.handlers.watches import Watches
 from sidestep.handlers.webhook_server import WebhookServer
+from sidestep.model.claim import Claim
 from sidestep.model.errors import SidestepError
 from sidestep.model.store import Store
 
@@ -31,7 +32,7 @@ FEATURES = (steering.install, claims.install, capacity.install, quota.install, s
 
 async def run_operator(options: Options) -> None:
     """Returns after SIGTERM or SIGINT."""
-    # Decoding makes many short-lived containers and no cycles, so frequent collections find nothing.
+    # Listing makes many short-lived containers and no cycles, so frequent collections find nothing.
     gc.set_threshold(50_000, 20, 100)
     stop = asyncio.Event()
     # As PID 1 of a container, a process ignores the signals that it has no handler for.
@@ -110,6 +111,11 @@ async def _assemble(options: Options, client: Client) -> Runtime:
 async def _run_loops(runtime: Runtime) -> None:
     await runtime.synced.wait()
     log.info("Ready, with %d pods on %d nodes", len(runtime.store.pods), len(runtime.store.nodes))
+    dra = next((source.resource for source in runtime.sources if source.kind is Claim), None)
+    log.info("Watching %s", f"the ResourceClaims of {dra.api_version}" if dra else "no ResourceClaims")
+    # kopf leaves a cycle with each event, which holds its body. Freezing keeps collecting them cheap.
+    gc.freeze()
+    gc.set_threshold(5_000, 10, 10)
     await _run_all(runtime.replica_loops)
 
 

@@ -2,7 +2,7 @@
 
 from sidestep.model import names
 from sidestep.model.detour import Detour, NodeRecord
-from sidestep.model.modes import Mode
+from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.policy import Verdict
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration, format_time
@@ -40,7 +40,7 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
     earlier: list[str] = []
     for detour in sorted(store.detours_by_node[name], key=lambda d: (d.namespace, d.name)):
         for record in (*detour.nodes, *detour.ended):
-            who = f"{detour.namespace}/{detour.workload} ({detour.mode})"
+            who = f"{detour.namespace}/{detour.workload} ({mode_now(detour, store, now)})"
             if record.name == name and is_current(record, store):
                 (avoiding if record.expires_at > now else earlier).append(f"{who}: {_record(record, now)}")
     count, needed = suspect_nodes(store, now).get(name), store.defaults.suspect_after
@@ -52,6 +52,12 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
     advice = [f"Once it is repaired: sidestep clear --node {name}"] if avoiding else []
     result = {f"Node {name}": [verdict, *advice], "Avoided by": avoiding or ["No workload."]}
     return result | ({"Avoided earlier by": earlier} if earlier else {})
+
+
+def mode_now(detour: Detour, store: Store, now: float) -> str:
+    """The stored mode is that of the workload's last pods, which may be older than a pause."""
+    stored = parse_mode(detour.mode)
+    return detour.mode if stored is None else str(min(stored, store.ceiling(now)[0]))
 
 
 def stored_conditions(detour: Detour) -> list[str]:

@@ -30,11 +30,11 @@ def test_over_quota_everything_but_growth_passes_and_an_autoscaler_is_never_froz
     kube.patch("Deployment", "web", replace(f"{CONTAINER}/image", "app:2"))
     kube.patch("Deployment", "web", {"metadata": {"labels": {"tier": "front"}}})
     kube.patch("Deployment", "web", replace(f"{CONTAINER}/resources/requests/cpu", "900m"))
-    with pytest.raises(Refused, match="quota team has 0 available"):
+    with pytest.raises(Refused, match=r"more requests\.cpu; quota team has"):
         kube.patch("Deployment", "web", {"spec": {"replicas": 20}})
 
     kube.patch("Deployment", "web", {"spec": {"replicas": 20}}, sub="scale")
-    assert "quota team has 0 available" in kube.warnings
+    assert "more requests.cpu; quota team has" in kube.warnings  # How much depends on the rollout's progress.
     assert kube.get("Deployment", "web")["spec"]["replicas"] == 20
     assert all(part["count"] <= 6 for entry in reservations(kube) for part in entry["demand"])
 

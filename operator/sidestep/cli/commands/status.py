@@ -4,6 +4,7 @@ import math
 import time
 
 import click
+from msgspec.structs import replace
 
 from sidestep.cli import options
 from sidestep.cli.output import fits, print_data, print_table, say, say_wrapped
@@ -13,6 +14,7 @@ from sidestep.cluster.inquiry import Inquiry, operator_notes
 from sidestep.model.detour import Detour
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration
+from sidestep.steering.explain import mode_now
 from sidestep.steering.suspects import suspect_nodes
 
 
@@ -42,15 +44,17 @@ async def command(
     store, now = inquiry.store, time.time()
     for body in bodies:
         sources.DETOURS.put(store, body)
+    notes = await operator_notes(client, operator_namespace, store)
     detours = [detour for detour in store.detours if detour.avoided(now)]
     if detours:
-        _print(detours, now, namespaces=not namespace, wide=output == "wide")
         await inquiry.read(sources.NODES, sources.POLICIES)
+        detours = [replace(detour, mode=mode_now(detour, store, now)) for detour in detours]
+        _print(detours, now, namespaces=not namespace, wide=output == "wide")
     else:
         say(
             f"No node is avoided{f' in the namespace {namespace}; -A looks everywhere' if namespace else ''}."
         )
-    for note in [*await operator_notes(client, operator_namespace, store), *_notes(store, detours, now)]:
+    for note in [*notes, *_notes(store, detours, now)]:
         say_wrapped(note, hanging="  ", err=True)
 
 
