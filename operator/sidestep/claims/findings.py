@@ -65,7 +65,7 @@ def _of_consumers(situation: Situation, now: float) -> Iterator[Finding]:
 
 
 def _of_pods(situation: Situation) -> Iterator[Finding]:
-    claim, holders = situation.claim, set(situation.claim.consumers)
+    claim = situation.claim
     for pod in situation.wanting:
         who = reservations.consumer_of(pod)
         if reservations.wrongly_owned(claim, pod):
@@ -75,7 +75,7 @@ def _of_pods(situation: Situation) -> Iterator[Finding]:
             continue
         elif situation.nodes is not None and pod.node not in situation.nodes:
             yield Finding(Reason.UNAVAILABLE, f"{who} is bound to {pod.node}, out of the devices' reach", who)
-        elif who not in holders:
+        elif not reservations.reserved_for(claim, pod):
             yield Finding(Reason.MISSING, f"{who} is bound to {pod.node} without a reservation", who)
 
 
