@@ -87,6 +87,7 @@ spec:
           periodSeconds: 3
           timeoutSeconds: 3
         resources:
+          limits: {memory: 1Gi}
           requests: {cpu: 100m, memory: 256Mi}
         securityContext:
           allowPrivilegeEscalation: false

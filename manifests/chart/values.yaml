@@ -46,9 +46,11 @@ monitoring:
   # Labels by which your Prometheus selects these objects.
   labels: {}
 
-# Memory grows with the number of pods, so there is no limit that suits every cluster.
+# The request suits 20,000 pods, and the limit 150,000: see docs/performance.md.
+# There is no CPU limit, since throttling would delay the webhooks.
 resources:
   requests: {cpu: 100m, memory: 256Mi}
+  limits: {memory: 1Gi}
 priorityClassName: ""
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: []
