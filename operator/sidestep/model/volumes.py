@@ -1,9 +1,16 @@
 """The records of storage objects, for the nodes that a pod's volumes can reach."""
 
+from collections.abc import Iterable
+
 from sidestep.model.record import Json, Record, identity
 from sidestep.model.selectors import NodeSelector, Requirement, Term, parse_node_selector
+from sidestep.model.times import parse_time
 
 _ZONE_LABELS = ("topology.kubernetes.io/zone", "topology.kubernetes.io/region")
+_DEFAULT_MARKS = (
+    "storageclass.kubernetes.io/is-default-class",
+    "storageclass.beta.kubernetes.io/is-default-class",
+)
 
 
 class VolumeClaim(Record, frozen=True, kw_only=True, gc=False):
@@ -24,6 +31,12 @@ class StorageClass(Record, frozen=True, kw_only=True, gc=False):
     follows_pod: bool = False
     reach: NodeSelector = None
     default: bool = False
+    created_at: float = 0.0
+
+
+def default_class(classes: Iterable[StorageClass]) -> StorageClass | None:
+    """Of several that are marked, Kubernetes takes the newest, and then the first by name."""
+    return min((c for c in classes if c.default), key=lambda c: (-c.created_at, c.name), default=None)
 
 
 def parse_volume_claim(body: Json) -> VolumeClaim:
@@ -67,5 +80,6 @@ def parse_storage_class(body: Json) -> StorageClass:
         follows_pod=body.get("volumeBindingMode") == "WaitForFirstConsumer"
         and body.get("provisioner") != "kubernetes.io/no-provisioner",
         reach=terms or None,
-        default=annotations.get("storageclass.kubernetes.io/is-default-class") == "true",
+        default=any(annotations.get(mark) == "true" for mark in _DEFAULT_MARKS),
+        created_at=parse_time(body["metadata"].get("creationTimestamp")),
     )

@@ -7,6 +7,7 @@ import msgspec
 from sidestep.model.record import Json, Record, identity
 from sidestep.model.requests import Resources
 from sidestep.model.store import Store
+from sidestep.model.volumes import default_class
 from sidestep.quota.charges import claim_charge
 from sidestep.quota.fields import Field
 
@@ -63,11 +64,12 @@ def defaults_of(store: Store, limit_ranges: Iterable[Json], templates: Iterable[
         # Kubernetes applies LimitRanges in no fixed order, and the first to set a value wins.
         requests, limits = {**more_requests, **requests}, {**more_limits, **limits}
     priorities = [(c.value, c.name) for c in store.table(PriorityClass) if c.is_default]
+    storage = default_class(store.storage_classes)
     return Defaults(
         requests=requests,
         limits=limits,
         priority_class=min(priorities, default=(0, ""))[1],
-        storage_class=min((c.name for c in store.storage_classes if c.default), default=""),
+        storage_class=storage.name if storage else "",
         overheads={runtime.name: runtime.overhead for runtime in store.table(RuntimeClass)},
         claim_templates=None
         if templates is None

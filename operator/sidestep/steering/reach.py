@@ -6,7 +6,7 @@ from sidestep.model.claim import Claim
 from sidestep.model.pod import Pod
 from sidestep.model.selectors import NodeSelector, only_node
 from sidestep.model.store import Store
-from sidestep.model.volumes import StorageClass
+from sidestep.model.volumes import StorageClass, default_class
 
 
 class Reach(NamedTuple):
@@ -59,9 +59,7 @@ def _volume_reach(pod: Pod, name: str, store: Store) -> list[NodeSelector] | Non
 
 
 def _storage_class(name: str | None, store: Store) -> StorageClass | None:
-    if name is None:
-        return next((storage for storage in store.storage_classes if storage.default), None)
-    return store.storage_classes.named("", name)
+    return default_class(store.storage_classes) if name is None else store.storage_classes.named("", name)
 
 
 def _held_by_others(claim: Claim, pod: Pod, store: Store) -> bool:

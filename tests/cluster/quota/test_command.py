@@ -55,6 +55,31 @@ def test_a_workload_that_exists_is_judged_as_an_update_with_the_rights_of_one_na
     ]
 
 
+def test_a_volume_is_charged_to_the_default_class_that_the_api_server_picks(world, kube):
+    def add_class(name, prefix):
+        marked = {"name": name, "annotations": {f"{prefix}.kubernetes.io/is-default-class": "true"}}
+        body = {"kind": "StorageClass", "metadata": marked, "provisioner": "example.com/disk"}
+        return kube.create(body)["metadata"]["creationTimestamp"]
+
+    oldest = add_class("a", "storageclass")
+    eventually(lambda: kube.create(build.pod("clock"), dryRun="All")["metadata"]["creationTimestamp"] > oldest)
+    add_class("b", "storageclass.beta")
+    claim = {
+        "metadata": {"name": "data"},
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
+    }
+    probe = {"kind": "PersistentVolumeClaim", **claim}
+    eventually(lambda: kube.create(probe, dryRun="All")["spec"].get("storageClassName") == "b")
+    set_quota(kube, {f"{name}.storageclass.storage.k8s.io/requests.storage": "9Gi" for name in "ab"})
+    body = {"apiVersion": "apps/v1", **build.stateful_set("db", 2)}
+    body["spec"]["volumeClaimTemplates"] = [claim]
+
+    result = world.cli("quota", "-n", world.namespace, "-f", "-", "-o", "json", stdin=json.dumps(body))
+
+    (item,) = json.loads(result.stdout)["items"]
+    assert item["needs"] == {"team": {"b.storageclass.storage.k8s.io/requests.storage": "2Gi"}}
+
+
 def test_the_report(world, kube):
     assert "No ResourceQuotas found" in world.cli("quota", "-n", world.namespace).stderr
     set_quota(kube, {"memory": "4Gi", "pods": "5"})
