@@ -1,7 +1,7 @@
 """What is wrong with a claim just now."""
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
@@ -9,6 +9,7 @@ from sidestep.claims import reservations
 from sidestep.claims.situation import Situation, named_nodes
 from sidestep.model.claim import Consumer
 from sidestep.model.pod import Pod
+from sidestep.model.record import some
 
 
 class Reason(enum.StrEnum):
@@ -41,12 +42,6 @@ class Finding(msgspec.Struct, frozen=True):
 
 def diagnose(situation: Situation, now: float) -> list[Finding]:
     return [*_of_consumers(situation, now), *_of_pods(situation), *_of_claim(situation)]
-
-
-def some(items: Iterable[object], separator: str = ", ", limit: int = 3) -> str:
-    texts = list(map(str, items))
-    more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
-    return separator.join([*texts[:limit], *more])
 
 
 def _of_consumers(situation: Situation, now: float) -> Iterator[Finding]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from sidestep.claims.findings import Finding, Key, Reason, some
+from sidestep.claims.findings import Finding, Key, Reason
 from sidestep.claims.repair import Repair
 from sidestep.claims.report import Entry
-from sidestep.model.record import clip, printable
+from sidestep.model.record import clip, printable, some
 
 ADVICE = {
     Reason.STALE: "Under enforce, Sidestep removes the reservation, and frees the devices with the last one, "
@@ -33,7 +33,7 @@ def entries(claim: str, findings: Iterable[Finding], withheld: Mapping[Key, str]
     result = []
     for reason, group in groups.items():
         why = next((withheld[finding.key] for finding in group if finding.key in withheld), "")
-        details = clip(some((finding.detail for finding in group), "; "))
+        details = clip(some((finding.detail for finding in group), "; ", limit=3))
         message = f"{details}. {f'Not repaired: {why}' if why else ADVICE[reason]}."
         result.append(Entry(claim, reason.value, printable(message)))
     return tuple(result)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import msgspec
 
 from sidestep.claims import wording
-from sidestep.claims.findings import diagnose, some
+from sidestep.claims.findings import diagnose
 from sidestep.claims.situation import named_nodes, situation_of
 from sidestep.cli.output import print_table, say
 from sidestep.model.claim import Claim, Consumer
-from sidestep.model.record import Json
+from sidestep.model.record import Json, some
 from sidestep.model.store import Store
 
 

@@ -1,7 +1,7 @@
 """What every record has, and helpers that keep records small."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypedDict
 
@@ -93,6 +93,13 @@ def clip(text: str, limit: int = MAX_MESSAGE) -> str:
         return text
     half = (limit - 3) // 2
     return f"{text[:half]}...{text[-half:]}"
+
+
+def some(items: Iterable[object], separator: str = ", ", limit: int = 5) -> str:
+    """The first few, and how many more there are."""
+    texts = list(map(str, items))
+    more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join([*texts[:limit], *more])
 
 
 def printable(text: str) -> str:

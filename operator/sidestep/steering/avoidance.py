@@ -1,10 +1,10 @@
 """Which avoided nodes a pod is required to stay off, and which it only prefers to."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.pod import Pod
+from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.steering.eligibility import eligible_nodes
 from sidestep.steering.reach import reach_of
@@ -22,15 +22,10 @@ class Avoidance(NamedTuple):
     why: str = ""
 
     def __str__(self) -> str:
-        parts = [f"required to avoid {name_list(self.required)}"] if self.required else []
+        parts = [f"required to avoid {some(sorted(self.required))}"] if self.required else []
         if self.preferred:
-            parts.append(f"only asked to avoid {name_list(self.preferred)}, because {self.why}")
+            parts.append(f"only asked to avoid {some(sorted(self.preferred))}, because {self.why}")
         return "; ".join(parts) or "free to go anywhere"
-
-
-def name_list(names: Collection[str], most: int = 5) -> str:
-    shown = sorted(names)[:most]
-    return ", ".join(shown) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def is_current(record: NodeRecord, store: Store) -> bool:

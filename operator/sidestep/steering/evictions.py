@@ -6,9 +6,10 @@ from typing import NamedTuple
 from sidestep.model.detour import Detour
 from sidestep.model.modes import Mode
 from sidestep.model.pod import Pod
+from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.steering import jobs
-from sidestep.steering.avoidance import choose, is_current, name_list
+from sidestep.steering.avoidance import choose, is_current
 from sidestep.steering.block import Block
 from sidestep.steering.brakes import revision_brake
 from sidestep.steering.eligibility import eligible_nodes
@@ -77,7 +78,7 @@ def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) 
     active = {record.name for record in detour.avoided(now) if is_current(record, store)}
     eligible = eligible_nodes(pod, reach_of(pod, list(required), store), store)
     if freed := [name for name in required if name not in active and name in eligible]:
-        why = f"unschedulable, and still kept off {name_list(freed)}, which is no longer avoided"
+        why = f"unschedulable, and still kept off {some(sorted(freed))}, which is no longer avoided"
     elif eligible.count(up_to=1) and all(name in required for name in eligible):
         why = "unschedulable, since every node that is still eligible is one that it must avoid"
     else:

@@ -4,9 +4,10 @@ from sidestep.model import names
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.policy import Verdict
+from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration, format_time
-from sidestep.steering.avoidance import choose, is_current, name_list
+from sidestep.steering.avoidance import choose, is_current
 from sidestep.steering.gates import held_until
 from sidestep.steering.learning import runs_elsewhere, short
 from sidestep.steering.plan import Plan
@@ -27,7 +28,7 @@ def explain_workload(sample: Member, snapshot: Snapshot, plan: Plan, now: float)
     for found in troubled[:_MOST_PODS]:
         result[f"Pod {found.pod.name}"] = _pod(found, snapshot, plan, now)
     if len(troubled) > _MOST_PODS:
-        result["Other waiting pods"] = [name_list([m.pod.name for m in troubled[_MOST_PODS:]])]
+        result["Other waiting pods"] = [some(m.pod.name for m in troubled[_MOST_PODS:])]
     return result
 
 
@@ -111,16 +112,16 @@ def _pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]
         lines.append(f"The scheduler says: {pod.unscheduled.message}")
     if pod.exclusions.required:
         lines.append(
-            f"It is required to avoid {name_list(pod.exclusions.required)}; that lasts as long as the pod."
+            f"It is required to avoid {some(sorted(pod.exclusions.required))}; that lasts as long as the pod."
         )
     if pod.exclusions.preferred:
-        lines.append(f"It prefers to avoid {name_list(pod.exclusions.preferred)}.")
+        lines.append(f"It prefers to avoid {some(sorted(pod.exclusions.preferred))}.")
     if (until := held_until(found, plan.detour)) > now:
         lines.append(
             f"Backing off: its gate lifts in {format_duration(until - now)}, or once a sibling starts."
         )
     elif pod.gates:
-        lines.append(f"It waits behind the scheduling gates {name_list(pod.gates)}.")
+        lines.append(f"It waits behind the scheduling gates {some(sorted(pod.gates))}.")
     lines += _evidence(found, snapshot, now) if pod.node else []
     for eviction in plan.evictions:
         if eviction.member.pod.uid == pod.uid:

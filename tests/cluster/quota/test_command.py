@@ -62,7 +62,9 @@ def test_a_volume_is_charged_to_the_default_class_that_the_api_server_picks(worl
         return kube.create(body)["metadata"]["creationTimestamp"]
 
     oldest = add_class("a", "storageclass")
-    eventually(lambda: kube.create(build.pod("clock"), dryRun="All")["metadata"]["creationTimestamp"] > oldest)
+    eventually(
+        lambda: kube.create(build.pod("clock"), dryRun="All")["metadata"]["creationTimestamp"] > oldest
+    )
     add_class("b", "storageclass.beta")
     claim = {
         "metadata": {"name": "data"},
