@@ -27,3 +27,9 @@ def test_only_watched_namespaces_are_seen_and_acted_in(world, kube, flag):
         lambda: not kube.list("Detour") and kube.get("Pod", "early")["spec"].get("schedulingGates"), 2
     )
     assert not kube.list("ClusterCapacity")
+
+    assert (
+        f"so it does nothing in {other}" in world.cli("explain", "pod/late", "-n", other, "-o", "json").stdout
+    )
+    assert "The operator watches" in world.cli("status", "-n", other).stderr
+    assert "The operator watches" not in world.cli("status", "-n", third).stderr

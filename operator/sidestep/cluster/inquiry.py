@@ -23,14 +23,20 @@ from sidestep.steering.evictions import NOT_EVICTED
 from sidestep.steering.snapshot import Member, Snapshot
 
 
-async def operator_notes(client: Client, own_namespace: str, store: Store) -> list[str]:
-    """Reads the pause into the Store, and says if no operator is at work. Tenants may not see either."""
+async def operator_notes(client: Client, own_namespace: str, store: Store, about: str = "") -> list[str]:
+    """Says if no operator is at work, at all or in the namespace `about`.
+
+    It also reads the pause and `--mode` into the Store. Tenants may not see any of that.
+    """
     with contextlib.suppress(ApiError):
         store.paused_until = await paused_until(client, own_namespace)
-        if not await lease.leader(client, own_namespace):
+        if not (leader := await lease.leader(client, own_namespace)):
             return [
                 f"No operator is leading in {own_namespace}, so nothing is being done; try `sidestep doctor`."
             ]
+        store.mode = leader.remit.mode
+        if about and not leader.remit.watches(about):
+            return [f"The operator watches {leader.remit.scope}, so it does nothing in {about}."]
     return []
 
 
@@ -105,8 +111,9 @@ class Inquiry:
         await self.read(*sources.STORAGE, *await sources.dra_sources(self._client), namespace=self._namespace)
         if detour.nodes:
             await self.read(sources.PODS)  # For the room on other nodes.
+        # For tenants, who may not read it from the operator's Lease.
         if any("set by --mode" in condition.message for condition in detour.conditions):
-            self.store.mode = Mode[detour.mode.upper()]
+            self.store.mode = min(self.store.mode, Mode[detour.mode.upper()])
         webhook = True
         with contextlib.suppress(ApiError):
             webhook = await steering_registered(self._client)

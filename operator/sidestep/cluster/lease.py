@@ -7,8 +7,10 @@ import math
 import secrets
 import socket
 import time
+from typing import NamedTuple
 
 from sidestep.cluster.client import ApiError, Client
+from sidestep.cluster.remit import Remit, parse_remit
 from sidestep.cluster.resources import LEASES
 from sidestep.model.record import Json
 from sidestep.model.times import format_time, parse_time
@@ -21,17 +23,25 @@ NAME = "sidestep"
 _POLL, _TRUSTED, _ABANDONED = 0.1, 0.6, 0.75
 
 
-async def leader(client: Client, namespace: str) -> str:
-    """Who leads, or nothing. This is for reports: it trusts the clocks, so it allows a minute extra."""
-    spec: Json = (await client.get(LEASES, namespace, NAME) or {}).get("spec") or {}
+class Leader(NamedTuple):
+    identity: str
+    remit: Remit
+
+
+async def leader(client: Client, namespace: str) -> Leader | None:
+    """This is for reports: it trusts the clocks, so it allows a minute extra."""
+    lease = await client.get(LEASES, namespace, NAME) or {}
+    spec: Json = lease.get("spec") or {}
     fresh = time.time() < parse_time(spec.get("renewTime")) + spec.get("leaseDurationSeconds", 0) + 60
-    return spec.get("holderIdentity", "") if fresh else ""
+    if not (fresh and spec.get("holderIdentity")):
+        return None
+    return Leader(spec["holderIdentity"], parse_remit(lease["metadata"].get("annotations") or {}))
 
 
 class Lease:
     """Judges age by this process's monotonic clock alone, so replicas' clocks need not agree."""
 
-    def __init__(self, client: Client, namespace: str, duration: float) -> None:
+    def __init__(self, client: Client, namespace: str, duration: float, remit: Remit) -> None:
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self.poll = duration * _POLL
         # When the previous holder last renewed, by its own clock; 0 if there was none.
@@ -39,6 +49,7 @@ class Lease:
         self._client = client
         self._namespace = namespace
         self._duration = duration
+        self._remit = remit
         self._renewed_at = -math.inf
         self._seen: tuple[str, float] = ("", 0.0)
         self._acquired = asyncio.Event()
@@ -90,12 +101,10 @@ class Lease:
         if holder != self.identity:
             claim.update(acquireTime=now, leaseTransitions=spec.get("leaseTransitions", -1) + 1)
             self.previous_renewal = parse_time(spec.get("renewTime"))
-        if lease:
-            await self._client.replace(LEASES, {**lease, "spec": claim})
-        else:
-            await self._client.create(
-                LEASES, {"metadata": {"name": NAME, "namespace": self._namespace}, "spec": claim}
-            )
+        meta: Json = lease["metadata"] if lease else {"name": NAME, "namespace": self._namespace}
+        meta["annotations"] = {**(meta.get("annotations") or {}), **self._remit.annotations()}
+        write = self._client.replace if lease else self._client.create
+        await write(LEASES, {"metadata": meta, "spec": claim})
         self._renewed_at = started
         self._acquired.set()
 

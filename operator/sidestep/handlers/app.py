@@ -82,7 +82,7 @@ async def _assemble(options: Options, client: Client) -> Runtime:
         )
     store, lease = (
         Store(mode=options.mode, partial=options.filtered),
-        Lease(client, options.namespace, options.lease_duration),
+        Lease(client, options.namespace, options.lease_duration, options),
     )
     runtime = Runtime(
         options=options,

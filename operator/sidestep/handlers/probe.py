@@ -28,8 +28,7 @@ def _is_probe(request: Json) -> bool:
 def _answer(options: Options) -> Answer:
     annotations = {PROBE: PROBE_ANSWER}
     if options.filtered:
-        names = ", ".join(options.watch_namespace or options.ignore_namespace)
-        annotations[PROBE_SCOPE] = f"{'only' if options.watch_namespace else 'all but'} {names}"
+        annotations[PROBE_SCOPE] = options.scope
     return Answer(
         patch=[
             {"op": "add", "path": "/metadata/annotations/" + key.replace("/", "~1"), "value": value}

@@ -42,6 +42,19 @@ def test_observe_and_a_pause_change_nothing_and_say_what_enforce_would(world, ku
     running(kube, "web", 2)
 
 
+def test_explain_knows_the_mode_of_whichever_operator_leads_before_anything_fails(world, kube):
+    def explained():
+        return world.cli("explain", "deploy/web", "-n", world.namespace).stdout
+
+    kube.create(build.deployment("web", 0, STEER))
+    observer = world.operator("--mode=observe", webhook=False)
+    assert "only Observe, because of --mode" in explained()
+    observer.process.terminate()
+    observer.process.wait()
+    world.operator(webhook=False)
+    assert "--mode" not in explained()
+
+
 def test_a_namespace_opts_in_stuck_pods_that_were_already_there(world, kube):
     world.nodes(2, n0="no-ip")
     kube.create(build.policy("quick", stuckAfter="1s"))

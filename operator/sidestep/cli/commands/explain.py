@@ -30,8 +30,9 @@ async def command(
     """
     namespace = options.scope(client, namespace)
     ref, inquiry = await find_target(client, target, namespace), Inquiry(client, namespace)
-    notes = await operator_notes(client, operator_namespace, inquiry.store)
-    explanation = await (_node(ref, inquiry) if ref.is_a("", "Node") else _pod_or_workload(ref, inquiry))
+    is_node = ref.is_a("", "Node")
+    notes = await operator_notes(client, operator_namespace, inquiry.store, "" if is_node else namespace)
+    explanation = await (_node if is_node else _pod_or_workload)(ref, inquiry)
     if inquiry.unread:
         notes.append(f"You may not list {', '.join(inquiry.unread)}, so this may be incomplete.")
     if notes:

@@ -44,7 +44,7 @@ async def command(
     store, now = inquiry.store, time.time()
     for body in bodies:
         sources.DETOURS.put(store, body)
-    notes = await operator_notes(client, operator_namespace, store)
+    notes = await operator_notes(client, operator_namespace, store, namespace)
     detours = [detour for detour in store.detours if detour.avoided(now)]
     if detours:
         await inquiry.read(sources.NODES, sources.POLICIES)

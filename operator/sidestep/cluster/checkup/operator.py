@@ -53,7 +53,7 @@ def _trouble(pod: Json) -> str:
 
 async def leader(site: Site) -> Finding:
     if holder := await lease.leader(site.client, site.namespace):
-        return ok(holder.rpartition("_")[0] or holder)
+        return ok(holder.identity.rpartition("_")[0] or holder.identity)
     return error("none, so nothing is learned, evicted or ungated")
 
 
