@@ -30,6 +30,7 @@ def assert_one_line(result, text):
         (["explain", "gadget/x"], "no kind 'gadget'"),
         (["status", "-n", "ML/x"], "'ML/x' is not the name of"),
         (["clear"], "KIND/NAME"),
+        (["clear", "--node", "wroker-3"], "there is no Node 'wroker-3'"),
     ],
 )
 def test_bad_arguments(lab, arguments, text):

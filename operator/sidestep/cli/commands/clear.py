@@ -8,7 +8,8 @@ from sidestep.cli.output import say
 from sidestep.cli.targets import find_target, sample_of
 from sidestep.cluster.client import ApiError, Client
 from sidestep.cluster.inquiry import Inquiry
-from sidestep.cluster.resources import DETOURS
+from sidestep.cluster.kinds import find_object
+from sidestep.cluster.resources import DETOURS, NODES
 from sidestep.cluster.writer import preconditions
 from sidestep.model.detour import detour_status, parse_detour
 from sidestep.model.errors import SidestepError
@@ -52,7 +53,17 @@ async def command(
             cleared = True
             say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
     if not cleared:
+        if node:
+            await _check_spelling(client, node)
         say("There was nothing to clear.")
+
+
+async def _check_spelling(client: Client, node: str) -> None:
+    try:
+        await find_object(client, NODES, "", node)
+    except ApiError as error:
+        if error.status != 403:  # Tenants may clear their own Detours, but not read nodes.
+            raise
 
 
 async def _clear(client: Client, namespace: str, name: str, node: str | None) -> bool:
