@@ -1,5 +1,6 @@
 """Warns of a mistyped annotation as a workload is applied, from the review that the quota webhook gets."""
 
+import asyncio
 import time
 
 from sidestep.cluster.webhooks import QUOTA_PATH
@@ -7,15 +8,22 @@ from sidestep.handlers.admission import Answer
 from sidestep.handlers.runtime import Runtime
 from sidestep.model import names
 from sidestep.model.optin import opt_in
+from sidestep.model.policy import DEFAULT
 from sidestep.model.record import Json, Ref, our_annotations
+
+# How long the watch gets to deliver a policy that was applied just before the workload that names it.
+_POLICY_DELAY = 0.2
 
 
 async def install(runtime: Runtime) -> None:
     review_quota = runtime.webhooks[QUOTA_PATH]
 
     async def review(request: Json) -> Answer:
-        answer = await review_quota(request)
         body, namespace = request["object"], request["namespace"]
+        name = _newly_named_policy(request)
+        if name and not runtime.store.policies.named("", name):
+            await asyncio.sleep(_POLICY_DELAY)
+        answer = await review_quota(request)
         if answer.refusal or not (annotations := our_annotations(body["metadata"])):
             return answer
         ref = Ref(body["apiVersion"], body["kind"], body["metadata"]["name"], body["metadata"].get("uid", ""))
@@ -34,3 +42,17 @@ async def install(runtime: Runtime) -> None:
         return Answer(warnings=list(dict.fromkeys([*answer.warnings, *sorted(text for _, text in warnings)])))
 
     runtime.webhooks[QUOTA_PATH] = review
+
+
+def _newly_named_policy(request: Json) -> str:
+    """Only by someone who applies the workload: its controller's copies are not worth a wait."""
+    new, old = (
+        our_annotations((request.get(key) or {}).get("metadata") or {}) for key in ("object", "oldObject")
+    )
+    name = new.get(names.POLICY, DEFAULT).strip()
+    changed = new.get(names.POLICY) != old.get(names.POLICY)
+    return (
+        name
+        if changed and name != DEFAULT and not request["object"]["metadata"].get("ownerReferences")
+        else ""
+    )
