@@ -20,7 +20,9 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     programs = tmp_path / "venv/bin"
-    for source, program in ((wheel.as_uri(), "sidestep"), (f"git+{ROOT.as_uri()}", "kubectl-sidestep")):
+    # Older pips refuse a git URL without a host.
+    git_url = f"git+{ROOT.as_uri()}".replace("file://", "file://localhost")
+    for source, program in ((wheel.as_uri(), "sidestep"), (git_url, "kubectl-sidestep")):
         run(
             programs / "pip",
             "install",

@@ -46,13 +46,6 @@ async def install(runtime: Runtime) -> None:
 
 def _newly_named_policy(request: Json) -> str:
     """Only by someone who applies the workload: its controller's copies are not worth a wait."""
-    new, old = (
-        our_annotations((request.get(key) or {}).get("metadata") or {}) for key in ("object", "oldObject")
-    )
-    name = new.get(names.POLICY, DEFAULT).strip()
-    changed = new.get(names.POLICY) != old.get(names.POLICY)
-    return (
-        name
-        if changed and name != DEFAULT and not request["object"]["metadata"].get("ownerReferences")
-        else ""
-    )
+    new, old = request["object"]["metadata"], (request.get("oldObject") or {}).get("metadata") or {}
+    name, before = (our_annotations(meta).get(names.POLICY, DEFAULT).strip() for meta in (new, old))
+    return "" if name in (before, DEFAULT) or new.get("ownerReferences") else name
