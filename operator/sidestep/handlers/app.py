@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import time
@@ -15,7 +14,7 @@ from sidestep.cluster.metrics import BUILD, LEADER, PAUSED, READY, WATCHES_STALL
 from sidestep.cluster.owners import Owners
 from sidestep.cluster.pause import paused_until
 from sidestep.cluster.writer import Writer
-from sidestep.handlers import capacity, claims, quota, spelling, steering
+from sidestep.handlers import capacity, claims, heap, quota, spelling, steering
 from sidestep.handlers.options import Options
 from sidestep.handlers.runtime import Loop, Runtime, every, supervised
 from sidestep.handlers.servers import listening, status_app
@@ -32,8 +31,7 @@ FEATURES = (steering.install, claims.install, capacity.install, quota.install, s
 
 async def run_operator(options: Options) -> None:
     """Returns after SIGTERM or SIGINT."""
-    # Listing makes many short-lived containers and no cycles, so frequent collections find nothing.
-    gc.set_threshold(50_000, 20, 100)
+    heap.while_listing()
     stop = asyncio.Event()
     # As PID 1 of a container, a process ignores the signals that it has no handler for.
     _stop_on_signals(stop)
@@ -101,7 +99,9 @@ async def _assemble(options: Options, client: Client) -> Runtime:
     BUILD.labels(version("sidestep")).set(1)
     LEADER.set_function(lambda: lease.held)
     PAUSED.set_function(lambda: store.paused_until > time.time())
-    runtime.replica_loops.update(lease=lease.run, pause=every(1, read_pause), leader=lambda: _lead(runtime))
+    runtime.replica_loops.update(
+        heap=heap.keep_small, lease=lease.run, pause=every(1, read_pause), leader=lambda: _lead(runtime)
+    )
     runtime.leader_loops.update(events=runtime.writer.post_events)
     for install in FEATURES:
         await install(runtime)
@@ -113,9 +113,6 @@ async def _run_loops(runtime: Runtime) -> None:
     log.info("Ready, with %d pods on %d nodes", len(runtime.store.pods), len(runtime.store.nodes))
     dra = next((source.resource for source in runtime.sources if source.kind is Claim), None)
     log.info("Watching %s", f"the ResourceClaims of {dra.api_version}" if dra else "no ResourceClaims")
-    # kopf leaves a cycle with each event, which holds its body. Freezing keeps collecting them cheap.
-    gc.freeze()
-    gc.set_threshold(5_000, 10, 10)
     await _run_all(runtime.replica_loops)
 
 
