@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from sidestep.model.record import Json
+from sidestep.model.requests import largest
 from sidestep.model.times import parse_time
 from sidestep.quota.census import LIVE, Census, Key
-from sidestep.quota.charges import canonical
+from sidestep.quota.charges import Part, canonical
 from sidestep.quota.defaults import Defaults
 from sidestep.quota.fields import FieldError
 from sidestep.quota.kinds import SPARK, demand_of, exemption
@@ -69,12 +70,18 @@ def _confirm(stored: list[Entry], body: Json, defaults: Defaults) -> Entry | Non
     except FieldError:
         return None
     admitted = [part for entry in stored for part in entry.parts]
-    parts = [
-        part.times(count)
-        for part in demand.parts
-        if (count := min(part.count, max((p.count for p in admitted if p.role == part.role), default=0)))
-    ]
+    parts = [capped for part in demand.parts if (capped := _capped(part, admitted)).count]
     return replace(newest, parts=parts, ownership=demand.ownership) if parts and not exemption(body) else None
+
+
+def _capped(part: Part, admitted: list[Part]) -> Part:
+    alike = [other for other in admitted if other.role == part.role]
+    most = largest(other.charge for other in alike)
+    return replace(
+        part,
+        count=min(part.count, max((other.count for other in alike), default=0)),
+        charge={key: min(amount, most[key]) for key, amount in part.charge.items() if key in most},
+    )
 
 
 def _advance(entry: Entry, started: bool, now: float) -> list[Entry]:

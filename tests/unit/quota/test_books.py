@@ -157,8 +157,8 @@ def test_an_entry_lingers_after_its_pods_have_come_and_holds_again_if_they_go():
 
 
 def test_growth_that_was_not_admitted_is_not_reserved():
-    (confirmed,) = after(1, [entry(TRAIN)], stored(job("train", 50), generation=2))
-    assert confirmed.parts[0].count == 4
+    (confirmed,) = after(1, [entry(TRAIN)], stored(job("train", 50, "100"), generation=2))
+    assert team().charge(confirmed.parts) == {"cpu": 4 * ONE}
 
 
 def test_a_rollout_to_larger_pods_holds_its_room_until_it_is_through():
