@@ -7,7 +7,7 @@ from sidestep.quota.census import Key
 from sidestep.quota.defaults import Defaults
 from sidestep.quota.demand import Demand
 from sidestep.quota.fields import FieldError
-from sidestep.quota.kinds import KINDS, SPARK, cannot_grow, controller_kind, demand_of
+from sidestep.quota.kinds import KINDS, SPARK, cannot_grow, changed_fields, controller_kind, demand_of
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -34,8 +34,10 @@ class Change(msgspec.Struct, frozen=True):
 
     @property
     def may_be_autoscaling(self) -> bool:
-        """An autoscaler that scales a custom rollout kind reaches us as that controller's update."""
-        return self.scaled or bool(self.old and self.key[0] == "ReplicaSet" and controller_kind(self.new))
+        """An autoscaler that is, or acts through, the workload's controller reaches us as a plain update."""
+        if self.scaled or not (self.old and controller_kind(self.new)):
+            return self.scaled
+        return self.key[0] == "ReplicaSet" or changed_fields(self.old, self.new) == {"replicas"}
 
     def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
         """Before and after. Raises FieldError if the new one cannot be read."""

@@ -70,10 +70,16 @@ def exemption(body: Json) -> str:
     return ""
 
 
+def changed_fields(old: Json, new: Json) -> set[str]:
+    """Of the spec."""
+    before, after = old.get("spec") or {}, new.get("spec") or {}
+    return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+
+
 def cannot_grow(old: Json, new: Json) -> bool:
     """True of the commonest updates, which can then be passed without looking at the cluster."""
     before, after = old.get("spec") or {}, new.get("spec") or {}
-    changed = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
     return all(
-        name in ("replicas", "parallelism") and after.get(name, 1) < before.get(name, 1) for name in changed
+        name in ("replicas", "parallelism") and after.get(name, 1) < before.get(name, 1)
+        for name in changed_fields(old, new)
     )

@@ -43,6 +43,23 @@ def test_over_quota_everything_but_growth_passes_and_an_autoscaler_is_never_froz
     assert kube.get("Deployment", "web") is None
 
 
+def test_a_controller_that_sets_replicas_directly_is_not_frozen_either(kube, operator):
+    set_quota(kube, {"requests.cpu": "3"})
+    owner = kube.create({"kind": "ConfigMap", "metadata": {"name": "revision"}})["metadata"]
+    body = deployment("web", 2)
+    body["metadata"]["ownerReferences"] = [
+        {"apiVersion": "v1", "kind": "ConfigMap", "name": "revision", "uid": owner["uid"], "controller": True}
+    ]
+    kube.create(body)
+
+    with pytest.raises(Refused, match=r"requests\.cpu"):
+        kube.patch("Deployment", "web", replace(f"{CONTAINER}/resources/requests/cpu", "2"))
+    kube.patch("Deployment", "web", {"spec": {"replicas": 12}})
+
+    assert "quota team has" in kube.warnings
+    eventually(lambda: len(kube.pods("web")) == 3)
+
+
 def test_own_pods_are_not_counted_twice_and_a_stuck_rollout_is_a_warning(kube, operator):
     set_quota(kube, {"requests.cpu": "3"})
     kube.create(deployment("web", 2))
