@@ -91,3 +91,6 @@ spec:
                             type: array
                             description: A StatefulSet's first ordinal, and the one after its last.
                             items: {type: integer}
+                          keepsPods:
+                            type: boolean
+                            description: No rollout will replace its pods, so each counts as one of the demand whatever its size.

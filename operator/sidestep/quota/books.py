@@ -52,7 +52,7 @@ class Books:
             self.add(entry)
 
     def add(self, entry: Entry) -> None:
-        own, reserved = self.census.own(entry.key, entry.ownership), {}
+        own, reserved = self.census.own(entry.key, entry.ownership, entry.parts), {}
         for quota in self.quotas:
             if rest := self.needed(quota, entry.parts, own):
                 reserved[quota.name] = rest

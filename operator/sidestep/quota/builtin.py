@@ -13,16 +13,22 @@ _REVISION = "deployment.kubernetes.io/revision"
 _JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
 
 
-def _copies(spec: Field, count: int, defaults: Defaults) -> Demand:
+def _copies(spec: Field, count: int, defaults: Defaults, *, keeps_pods: bool) -> Demand:
     notes: list[str] = []
     parts = template_parts(spec["template"], count, defaults, notes)
-    return Demand(
-        parts=parts, notes=notes, ownership=Ownership(labels=spec["selector"]["matchLabels"].texts())
-    )
+    ownership = Ownership(labels=spec["selector"]["matchLabels"].texts(), keeps_pods=keeps_pods)
+    return Demand(parts=parts, notes=notes, ownership=ownership)
+
+
+def _rolled_out(body: Field) -> bool:
+    status = body["status"]
+    seen = 0 < body["metadata"]["generation"].count() <= status["observedGeneration"].count()
+    return seen and status["updatedReplicas"].count() == status["replicas"].count()
 
 
 def replica_set(body: Field, defaults: Defaults) -> Demand:
-    return _copies(body["spec"], body["spec"]["replicas"].count(1), defaults)
+    started = bool(body["status"]["observedGeneration"])
+    return _copies(body["spec"], body["spec"]["replicas"].count(1), defaults, keeps_pods=started)
 
 
 def deployment(body: Field, defaults: Defaults) -> Demand:
@@ -33,7 +39,8 @@ def deployment(body: Field, defaults: Defaults) -> Demand:
         body["metadata"]["annotations"][_REVISION] or body["status"]["replicas"].count()
     )
     replicas = 0 if dormant else spec["replicas"].count(1)
-    return replace(_copies(spec, replicas, defaults), must_surge=_must_surge(spec["strategy"], replicas))
+    pods = _copies(spec, replicas, defaults, keeps_pods=_rolled_out(body))
+    return replace(pods, must_surge=_must_surge(spec["strategy"], replicas))
 
 
 def _must_surge(strategy: Field, replicas: int) -> bool:
@@ -49,8 +56,9 @@ def _must_surge(strategy: Field, replicas: int) -> bool:
 
 
 def stateful_set(body: Field, defaults: Defaults) -> Demand:
-    spec, pods = body["spec"], replica_set(body, defaults)
+    spec = body["spec"]
     replicas, first = spec["replicas"].count(1), spec["ordinals"]["start"].count()
+    pods = _copies(spec, replicas, defaults, keeps_pods=_rolled_out(body))
     volumes = {
         template["metadata"]["name"].text(): volume_charge(template["spec"], defaults.storage_class)
         for template in spec["volumeClaimTemplates"].each()
@@ -77,7 +85,7 @@ def job(body: Field, defaults: Defaults) -> Demand:
         c["type"].text() in _JOB_ENDINGS and c["status"].text() == "True" for c in status["conditions"].each()
     )
     count = 0 if ended or spec["suspend"].flag() else min(parallelism, left)
-    demand = _copies(spec, count, defaults)
+    demand = _copies(spec, count, defaults, keeps_pods=bool(status["startTime"]))
     if not 0 < count < left:
         return demand
     kept = Part(count=left, charge={POD_OBJECTS: ONE}, traits=demand.parts[0].traits)

@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Json, controller_of
 from sidestep.model.times import parse_time
@@ -48,17 +50,26 @@ class Census:
             if ordinal.isdigit():
                 self._numbered[prefix].append((int(ordinal), part))
 
-    def own(self, key: Key, ownership: Ownership) -> list[Part]:
-        """Each has the role LIVE or LEAVING."""
+    def own(self, key: Key, ownership: Ownership, demand: Iterable[Part] = ()) -> list[Part]:
+        """Each has the role LIVE or LEAVING.
+
+        One that stays, such as a resized pod or an expanded volume, counts as the part of `demand` that it fills.
+        """
+        places = {part.role: replace(part, role=LIVE, count=1) for part in demand}
+        pod_place = places.get("pod") if ownership.keeps_pods else None
         adopted = [meta["uid"] for meta in self._orphans if _adopts(key, ownership, meta)]
         pods = self._pods.get(key, {})
         # A Spark executor's controller is its driver.
         theirs = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
         first, end = ownership.ordinals
         return [
-            *(part for uid in {*pods, *theirs, *adopted} for part in self._of_pod[uid]),
             *(
-                part
+                pod_place if pod_place and part.role == LIVE and part.traits is not None else part
+                for uid in {*pods, *theirs, *adopted}
+                for part in self._of_pod[uid]
+            ),
+            *(
+                places.get(f"volume {prefix.removesuffix(f'-{key[1]}')}", part)
                 for prefix in ownership.volume_prefixes
                 for ordinal, part in self._numbered.get(prefix, ())
                 if first <= ordinal < end

@@ -1,6 +1,7 @@
 """A write to a workload, as an admission review or a file describes it."""
 
 import msgspec
+from msgspec.structs import replace
 
 from sidestep.model.record import Json
 from sidestep.quota.census import Key
@@ -49,7 +50,11 @@ class Change(msgspec.Struct, frozen=True):
             before = demand_of(self.old, defaults) if self.old else Demand()
         except FieldError:
             before = Demand()
-        return before, demand_of(new, defaults)
+        after = demand_of(new, defaults)
+        # The controller has not seen the new generation, so only the old one's status can tell.
+        if self.old and before.ownership.keeps_pods and "template" not in changed_fields(self.old, new):
+            after = replace(after, ownership=replace(after.ownership, keeps_pods=True))
+        return before, after
 
 
 def written(request: Json) -> Change | None:

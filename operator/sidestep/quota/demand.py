@@ -16,6 +16,8 @@ class Ownership(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_
     # A StatefulSet's volume claims have no owner, and are named by one of these prefixes and an ordinal.
     volume_prefixes: tuple[str, ...] = ()
     ordinals: tuple[int, int] = (0, 0)
+    # No rollout will replace its pods, so each fills one place in the demand, whatever its size has become.
+    keeps_pods: bool = False
 
 
 class Outlook(msgspec.Struct, frozen=True):

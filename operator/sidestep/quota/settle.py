@@ -94,7 +94,7 @@ def _advance(entry: Entry, started: bool, now: float) -> list[Entry]:
 
 def _has_started(entry: Entry, quotas: Sequence[Quota], census: Census) -> bool:
     """Only as many pods count as are wanted: in a rollout, old and new ones add up to more than will stay."""
-    live = [part for part in census.own(entry.key, entry.ownership) if part.role == LIVE]
+    live = [part for part in census.own(entry.key, entry.ownership, entry.parts) if part.role == LIVE]
     for quota in quotas:
         for key, amount in quota.charge(entry.parts).items():
             name = canonical(key)

@@ -45,7 +45,7 @@ def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdi
         before, after = change.demands(defaults)
     except FieldError as error:
         return Verdict(notes=[unreadable(change, error)])
-    own = [] if after.scheduled else books.census.own(change.key, after.ownership)
+    own = [] if after.scheduled else books.census.own(change.key, after.ownership, after.parts)
 
     def asks(parts: Sequence[Part], since: Sequence[Part]) -> Iterator[tuple[Line, int]]:
         """Each line on which `parts` are more than `since`, with the amount that the workload lacks."""

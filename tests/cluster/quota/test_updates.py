@@ -90,6 +90,48 @@ def test_a_stateful_set_recreated_over_its_orphans_and_volumes_fits(kube, operat
     assert not kube.warnings
 
 
+@pytest.mark.parametrize("resized", ["3", "500m"])
+def test_a_scale_up_needs_its_missing_pods_whatever_size_the_others_have_now(world, kube, operator, resized):
+    world.nodes(1)
+    set_quota(kube, {"requests.cpu": "20"})
+    kube.create(deployment("web", 2, "2"))
+    eventually(lambda: kube.get("Deployment", "web")["status"].get("availableReplicas") == 2)
+    for pod in kube.pods("web"):
+        name, size = pod["metadata"]["name"], {"requests": {"cpu": resized}}
+        reported = [{**pod["status"]["containerStatuses"][0], "resources": size}]
+        kube.patch("Pod", name, {"status": {"containerStatuses": reported}}, sub="status")
+        kube.patch("Pod", name, replace("/spec/containers/0/resources", size), sub="resize")
+    used = {"3": 6, "500m": 1}[resized]
+    lower(kube, str(used + 3))
+    status = {"hard": {"requests.cpu": str(used + 3)}, "used": {"requests.cpu": str(used)}}
+    eventually(lambda: kube.get("ResourceQuota", "team")["status"] == status)
+
+    with pytest.raises(Refused, match=r"needs 4 more requests.cpu; quota team has 3 available"):
+        kube.patch("Deployment", "web", {"spec": {"replicas": 4}})
+    kube.patch("Deployment", "web", {"spec": {"replicas": 3}})
+
+    eventually(lambda: len(kube.pods("web")) == 3 and not reservations(kube))
+
+
+def test_expanded_volumes_do_not_stand_in_for_missing_ones(kube, operator):
+    def claim(name, size):
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
+        return {"metadata": {"name": name}, "spec": spec}
+
+    set_quota(kube, {"requests.storage": "210Gi"})
+    for number in range(2):
+        kube.create({"kind": "PersistentVolumeClaim", **claim(f"data-db-{number}", "100Gi")})
+    body = build.stateful_set("db", 2, ENFORCE)
+    body["spec"]["volumeClaimTemplates"] = [claim("data", "10Gi")]
+    kube.create(body)
+
+    with pytest.raises(Refused, match=r"needs 20Gi more requests.storage; quota team has 10Gi available"):
+        kube.patch("StatefulSet", "db", {"spec": {"replicas": 4}})
+    kube.patch("StatefulSet", "db", {"spec": {"replicas": 3}})
+
+    eventually(lambda: len(kube.pods("db")) == 3)
+
+
 def test_suspended_work_is_checked_when_resumed_and_a_schedule_by_its_runs(kube, operator):
     set_quota(kube, {"requests.cpu": "4"})
     kube.create(job("later", 5, suspend=True))
