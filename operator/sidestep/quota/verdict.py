@@ -54,7 +54,10 @@ def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdi
                 lines, needed = books.lines(quota, change.key), books.needed(quota, parts, own)
                 yield from ((lines[key], needed.get(key, 0)) for key in grown)
 
-    asked = list(asks(after.parts, before.parts))
+    obstacles = list(_obstacles(after, books))
+    # A workload that could create no pod had no reservation, so its repair asks for everything.
+    repaired = not obstacles and any(_obstacles(before, books))
+    asked = list(asks(after.parts, () if repaired else before.parts))
     refusal, cautions = _shortages(asked, held=own), []
     if after.scheduled and refusal:
         if never := [(line, amount) for line, amount in asked if amount > line.hard]:
@@ -68,10 +71,10 @@ def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdi
     needs: dict[str, dict[str, int]] = {}
     for line, amount in asked:
         needs.setdefault(line.quota, {})[line.key] = amount
-    reserves = asked and not (refusal or after.scheduled or change.dry_run)
+    reserves = asked and not (refusal or obstacles or after.scheduled or change.dry_run)
     return Verdict(
         refusal=refusal and f"{change} {refusal}",
-        obstacles=[f"{change} can create no {obstacle}" for obstacle in _obstacles(after, books)],
+        obstacles=[f"{change} can create no {obstacle}" for obstacle in obstacles],
         cautions=cautions,
         notes=[f"{change} {note}" for note in dict.fromkeys(after.notes)],
         needs=needs,

@@ -233,8 +233,18 @@ def test_a_workload_that_can_create_no_pod_is_admitted_with_the_cause():
 
     verdict = judge(Change("ml", job("train", 2, "3")), books, Defaults(limits={"cpu": ONE}), T0)
 
-    assert not verdict.refusal
+    assert not (verdict.refusal or verdict.entry)
     assert [warning.removeprefix("Job ml/train can create no pod: ") for warning in verdict.warnings] == [
         "with any LimitRange defaults, a container requests 3 cpu, over its limit of 1",
         "quota team requires every container to set limits.memory",
     ]
+
+
+@pytest.mark.parametrize(("cpu", "fits"), [(8, True), (7, False)])
+def test_the_edit_that_lets_a_workload_create_pods_is_checked_in_full(cpu, fits):
+    books = Books([parse_quota(quota({"cpu": cpu, "memory": "1Ti"}))], (), Census())
+    repaired = build.deployment("web", 8, requests={"cpu": "1", "memory": "1Gi"})
+
+    verdict = judge(Change("ml", repaired, deployment("web", 8)), books, NONE, T0)
+
+    assert bool(verdict.entry) == fits != bool(verdict.refusal)
