@@ -60,7 +60,7 @@ def stateful_set(body: Field, defaults: Defaults) -> Demand:
     replicas, first = spec["replicas"].count(1), spec["ordinals"]["start"].count()
     pods = _copies(spec, replicas, defaults, keeps_pods=_rolled_out(body))
     volumes = {
-        template["metadata"]["name"].text(): volume_charge(template["spec"], defaults.storage_class)
+        template["metadata"]["name"].text(): volume_charge(template, defaults.storage_class)
         for template in spec["volumeClaimTemplates"].each()
     }
     if not volumes:
@@ -80,7 +80,7 @@ def job(body: Field, defaults: Defaults) -> Demand:
     # Without `completions` it is a work queue, which starts no more pods once one has succeeded.
     left = status["active"].count() if succeeded else parallelism
     if spec["completions"]:
-        left = max(0, spec["completions"].count() - succeeded)
+        left = max(0, spec["completions"].count() - succeeded - _how_many(status["failedIndexes"]))
     ended = any(
         c["type"].text() in _JOB_ENDINGS and c["status"].text() == "True" for c in status["conditions"].each()
     )
@@ -89,7 +89,18 @@ def job(body: Field, defaults: Defaults) -> Demand:
     if not 0 < count < left:
         return demand
     kept = Part(count=left, charge={POD_OBJECTS: ONE}, traits=demand.parts[0].traits)
-    return replace(demand, outlooks=[Outlook("to finish, since finished pods are kept", [kept])])
+    volumes = [part.times(left) for part in demand.parts if part.role.startswith("pod volume ")]
+    return replace(demand, outlooks=[Outlook("to finish, since finished pods are kept", [kept, *volumes])])
+
+
+def _how_many(indexes: Field) -> int:
+    """In a list such as "1,3-5"."""
+    spans = [
+        [Field(end, indexes.path).count() for end in span.split("-")]
+        for span in indexes.text().split(",")
+        if span
+    ]
+    return sum(span[-1] - span[0] + 1 for span in spans)
 
 
 def cron_job(body: Field, defaults: Defaults) -> Demand:

@@ -44,7 +44,7 @@ class Census:
         for claim in claims:
             self._add(claim["metadata"], Part(role=LIVE, charge=claim_charge(Field(claim)["spec"])))
         for volume in volumes:
-            part = Part(role=LIVE, charge=volume_charge(Field(volume)["spec"]))
+            part = Part(role=LIVE, charge=volume_charge(Field(volume)))
             self._add(volume["metadata"], part)
             prefix, _, ordinal = volume["metadata"]["name"].rpartition("-")
             if ordinal.isdigit():

@@ -98,10 +98,11 @@ def claim_charge(spec: Field) -> dict[str, int]:
     return total([{_CLAIMS: ONE}, *requests])
 
 
-def volume_charge(spec: Field, default_class: str = "") -> dict[str, int]:
+def volume_charge(claim: Field, default_class: str = "") -> dict[str, int]:
+    spec, beta = claim["spec"], claim["metadata"]["annotations"]["volume.beta.kubernetes.io/storage-class"]
     size = -(-spec["resources"]["requests"]["storage"].quantity() // ONE) * ONE
     charge = {_VOLUMES: ONE, _STORAGE: size}
-    named = spec["storageClassName"]
+    named = spec["storageClassName"] if beta.value is None else beta
     # An empty name asks for no class, and a missing one for the default.
     if storage_class := default_class if named.value is None else named.text():
         charge |= {f"{storage_class}.storageclass.storage.k8s.io/{key}": n for key, n in charge.items()}

@@ -109,7 +109,7 @@ def _made_for_each_pod(spec: Field, defaults: Defaults, notes: list[str]) -> lis
             notes.append(f"names the ResourceClaimTemplate {name}, which is missing and was not counted")
     for volume in spec["volumes"].each():
         if template := volume["ephemeral"]["volumeClaimTemplate"]:
-            charge = volume_charge(template["spec"], defaults.storage_class)
+            charge = volume_charge(template, defaults.storage_class)
             made.append((f"volume {volume['name'].text()}", charge))
     return made
 

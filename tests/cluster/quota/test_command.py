@@ -74,12 +74,15 @@ def test_a_volume_is_charged_to_the_default_class_that_the_api_server_picks(worl
     eventually(lambda: kube.create(probe, dryRun="All")["spec"].get("storageClassName") == "b")
     set_quota(kube, {f"{name}.storageclass.storage.k8s.io/requests.storage": "9Gi" for name in "ab"})
     body = {"apiVersion": "apps/v1", **build.stateful_set("db", 2)}
-    body["spec"]["volumeClaimTemplates"] = [claim]
+    named = {"name": "logs", "annotations": {"volume.beta.kubernetes.io/storage-class": "a"}}
+    body["spec"]["volumeClaimTemplates"] = [claim, {**claim, "metadata": named}]
 
     result = world.cli("quota", "-n", world.namespace, "-f", "-", "-o", "json", stdin=json.dumps(body))
 
     (item,) = json.loads(result.stdout)["items"]
-    assert item["needs"] == {"team": {"b.storageclass.storage.k8s.io/requests.storage": "2Gi"}}
+    assert list(item["needs"]["team"].values()) == ["2Gi", "2Gi"]
+    kube.create(body)
+    eventually(lambda: kube.get("ResourceQuota", "team")["status"]["used"] == item["needs"]["team"])
 
 
 def test_the_report(world, kube):

@@ -156,6 +156,23 @@ def test_an_entry_lingers_after_its_pods_have_come_and_holds_again_if_they_go():
     assert after(7, started, TRAIN, pods(4)) == []
 
 
+def test_indexes_that_have_failed_for_good_are_no_longer_reserved():
+    indexed = stored(job("train", 6, completionMode="Indexed"))
+    (confirmed,) = after(1, [entry(indexed)], indexed | {"status": {"failedIndexes": "0,2-4"}})
+    assert confirmed.parts[0].count == 2
+
+
+def test_a_job_is_warned_if_the_volumes_of_its_finished_pods_would_stop_it():
+    scratch = {"volumeClaimTemplate": {"spec": {"resources": {"requests": {"storage": "1Gi"}}}}}
+    sizes = {"parallelism": 2, "completions": 6}
+    body = build.job("train", job_spec=sizes, volumes=[{"name": "scratch", "ephemeral": scratch}])
+    books = Books([parse_quota(quota({"persistentvolumeclaims": 3}))], (), Census())
+
+    verdict = judge(Change("ml", body), books, NONE, T0)
+
+    assert not verdict.refusal and "it needs 6 persistentvolumeclaims" in verdict.cautions[0]
+
+
 def test_growth_that_was_not_admitted_is_not_reserved():
     (confirmed,) = after(1, [entry(TRAIN)], stored(job("train", 50, "100"), generation=2))
     assert team().charge(confirmed.parts) == {"cpu": 4 * ONE}
