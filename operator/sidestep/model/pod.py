@@ -10,7 +10,6 @@ from sidestep.model import names
 from sidestep.model.containers import Trouble, first_start, parse_trouble, troubles_of
 from sidestep.model.exclusions import Exclusions, parse_exclusions
 from sidestep.model.placement import Placement, parse_placement
-from sidestep.model.quantity import QuantityError
 from sidestep.model.record import (
     Json,
     Labels,
@@ -160,11 +159,7 @@ def _images(spec: Json) -> str:
 
 
 def _requests(spec: Json, status: Json) -> Resources:
-    try:
-        return _shared_requests(tuple(pod_requests(spec, status).items()))
-    except QuantityError:
-        # A size past our limits fits no node, but the pod must still be seen, or our gate would stay on it.
-        return {}
+    return _shared_requests(tuple(pod_requests(spec, status).items()))
 
 
 @lru_cache(maxsize=2048)

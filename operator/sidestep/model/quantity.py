@@ -23,12 +23,24 @@ class QuantityError(SidestepError):
     pass
 
 
+class OutOfRange(QuantityError):
+    """Kubernetes may accept it, but it is past our limits."""
+
+
 def parse_quantity(value: str | float) -> int:
     """Accepts what the API server accepts, and rounds away from zero as it does."""
     text = str(value)
     if len(text) > MAX_LENGTH:
-        raise QuantityError(f"the quantity {text[:20]!r}... is longer than {MAX_LENGTH} characters")
+        raise OutOfRange(f"the quantity {text[:20]!r}... is longer than {MAX_LENGTH} characters")
     return _parse(text)
+
+
+def parse_stored(value: str | float) -> int:
+    """One absurd object must not hide the others. It is huge, as the API server rounds tiny amounts up."""
+    try:
+        return min(parse_quantity(value), CEILING)
+    except OutOfRange:
+        return CEILING
 
 
 @lru_cache(maxsize=4096)
@@ -40,7 +52,7 @@ def _parse(text: str) -> int:
     sign, whole, fraction, exponent, suffix = match.groups("")
     power = int(exponent) if exponent else _DECIMAL.get(suffix, 0)
     if abs(power) > MAX_EXPONENT:
-        raise QuantityError(f"the exponent of {text[:40]!r} is outside -{MAX_EXPONENT} to {MAX_EXPONENT}")
+        raise OutOfRange(f"the exponent of {text[:40]!r} is outside -{MAX_EXPONENT} to {MAX_EXPONENT}")
     # Kubernetes reads "Gi", "+" and "." as zero, except where it needs its slower parser.
     if not (whole or fraction) and (suffix in ("Pi", "Ei") or power < -9):
         raise _malformed(text)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from sidestep.model.quantity import parse_quantity, to_thousandths
+from sidestep.model.quantity import parse_stored, to_thousandths
 from sidestep.model.record import Json
 
 # Resource name -> nano-units.
@@ -12,7 +12,7 @@ Resources = Mapping[str, int]
 def parse_resources(raw: Json | None) -> dict[str, int]:
     if not raw:
         return {}
-    return {name: to_thousandths(parse_quantity(value)) for name, value in raw.items()}
+    return {name: to_thousandths(parse_stored(value)) for name, value in raw.items()}
 
 
 def total(parts: Iterable[Resources]) -> dict[str, int]:

@@ -53,7 +53,7 @@ class Census:
     def own(self, key: Key, ownership: Ownership, demand: Iterable[Part] = ()) -> list[Part]:
         """Each has the role LIVE or LEAVING.
 
-        One that stays, such as a resized pod or an expanded volume, counts as the part of `demand` that it fills.
+        One that stays, such as a resized pod or an expanded volume, counts as its place in `demand`.
         """
         places = {part.role: replace(part, role=LIVE, count=1) for part in demand}
         pod_place = places.get("pod") if ownership.keeps_pods else None

@@ -3,6 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import pytest
+
+from tests.support import build
 from tests.support.kube import Kube, Refused, eventually
 from tests.support.quota import await_quota_webhook, job, reservations, set_quota, spark
 from tests.support.world import metric
@@ -61,3 +64,13 @@ def test_of_ten_spark_applications_only_those_that_fit_whole_are_admitted(world,
     assert len(admitted) == 2
     assert all("has 2 available (10 hard, 0 used, 8 reserved)" in refusal for refusal in refusals)
     eventually(lambda: [entry["state"] for entry in reservations(kube)] == ["Confirmed"] * 2)
+
+
+def test_a_pod_of_absurd_size_does_not_switch_the_check_off(kube, operator):
+    set_quota(kube, {"requests.cpu": "4"})
+    odd = build.pod("odd", requests={"cpu": "1"})
+    odd["spec"]["containers"][0]["resources"]["limits"] = {"memory": "1e200"}
+    kube.create(odd)
+
+    with pytest.raises(Refused, match="quota team has 3 available"):
+        kube.create(job("train", 50))
