@@ -57,12 +57,13 @@ async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, st
         loops = asyncio.create_task(_run_loops(runtime))
         watching = asyncio.create_task(watches.run(started=lambda: _stop_on_signals(stop)))
         last.push_async_callback(_cancel, watching)
-        await asyncio.wait([stopped, watching], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([stopped, watching, watches.failure], return_when=asyncio.FIRST_COMPLETED)
         log.info("Stopping")
         await _cancel(loops)
         await runtime.lease.release()
-        if watching.done():
-            raise SidestepError(f"the watches have stopped: {watching.exception()!r}")
+        if watches.failure.done() or watching.done():
+            cause = watches.failure.result() if watches.failure.done() else watching.exception()
+            raise SidestepError(f"the watches have stopped: {cause!r}")
         await asyncio.sleep(runtime.options.shutdown_delay)
 
 
@@ -135,5 +136,6 @@ async def _lead(runtime: Runtime) -> None:
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
+    """More than once if need be, since a watch that kopf is ending can swallow a cancellation."""
+    while task.cancel():
+        await asyncio.wait([task], timeout=2)

@@ -25,6 +25,8 @@ from sidestep.model.record import Json
 class Watches:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        # Set as soon as kopf gives up. `run` may then hang, waiting for watches that kopf has logged out.
+        self.failure: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         only = runtime.options.watch_namespace
         self._mirrors = {
             source.resource.path(namespace): Mirror(source, runtime.store, namespace)
@@ -56,8 +58,14 @@ class Watches:
             # kopf would look the user up, and a container's user has no entry in /etc/passwd.
             identity=cast(Any, self._runtime.lease.identity),
         )
+        for task in tasks:
+            task.add_done_callback(self._on_end)
         started()
         await kopf.run_tasks(tasks, ignored=earlier)
+
+    def _on_end(self, task: asyncio.Task[object]) -> None:
+        if not self.failure.done():
+            self.failure.set_result(None if task.cancelled() else task.exception())
 
     def _settings(self) -> kopf.OperatorSettings:
         settings = kopf.OperatorSettings()
@@ -122,6 +130,11 @@ class Watches:
         elif mirror and response.status == 410 and "continue" in response.url.query:
             # kopf would stop on the 410; on this error it lists again.
             raise aiohttp.ClientPayloadError("the listing expired")
+        elif mirror and response.status == 404:
+            # kopf would stop on this too, but a CRD that was deleted is often applied again at once.
+            raise aiohttp.ClientConnectionError(
+                f"{mirror.source.resource} is not served; is its CRD missing?"
+            )
 
     async def _on_body(self, response: aiohttp.ClientResponse) -> Any:
         try:

@@ -1,9 +1,13 @@
 import json
 
+import yaml
+
+from sidestep.model.names import HOSTNAME_LABEL as HOSTNAME
 from tests.support import build
 from tests.support.kube import eventually
+from tests.support.steering import GATE, LIKES_N0, avoided, running
 from tests.support.webhook import answered
-from tests.support.world import HOME, installed_lab, metric, token_of, world_in
+from tests.support.world import HOME, ROOT, installed_lab, metric, token_of, world_in
 
 
 def held(operator):
@@ -61,3 +65,44 @@ def test_a_renewed_token_is_picked_up(world, kube, tmp_path):
     token.write_text(token_of(kube, "sidestep", HOME))
     world.nodes(1)
     eventually(lambda: metric(operator, "sidestep_leader") and held(operator)[1] == 1)
+
+
+def test_a_crd_that_is_deleted_and_applied_again_is_watched_again():
+    with installed_lab() as lab, world_in(lab) as world:
+        kube, name = world.kube, "detours.sidestep.dev"
+        world.nodes(2, n0="reject")
+        operator = world.operator()
+        kube.delete("CustomResourceDefinition", name)
+        eventually(lambda: f"{name} is not served" in operator.log.read_text())
+        kube.create(build.deployment("gated", 1, schedulingGates=GATE, nodeSelector={HOSTNAME: "n1"}))
+        running(kube, "gated", 1)
+
+        eventually(lambda: not kube.get("CustomResourceDefinition", name))
+        kube.create(yaml.safe_load((ROOT / "crds/detours.yaml").read_text()))
+        eventually(lambda: metric(operator, "sidestep_listings_total", resource="detours") > 1)
+        kube.create(build.deployment("web", 2, build.STEER, affinity=LIKES_N0))
+        running(kube, "web", 2)
+        eventually(lambda: avoided(kube) == ["n0"])
+        kube.delete("Detour")
+        eventually(lambda: not metric(operator, "sidestep_store_objects", resource="detours"))
+
+
+BROKEN_WATCH = """
+from sidestep.handlers.watches import Watches
+on_headers = Watches._on_headers
+def broken(self, response):
+    if self._runtime.lease.held and response.url.path.endswith("/nodes"):
+        raise ValueError("an answer that nobody expected")
+    on_headers(self, response)
+Watches._on_headers = broken
+from sidestep.cli.main import main
+main()
+"""
+
+
+def test_an_operator_whose_watches_die_gives_up_the_lease_and_exits(world, kube):
+    world.expects_errors = True
+    operator = world.spawn("--watch-timeout=2s", entry=("-c", BROKEN_WATCH))
+    assert operator.process.wait(60) == 1
+    assert "the watches have stopped: ValueError('an answer that nobody" in operator.log.read_text()
+    assert not kube.get("Lease", "sidestep", HOME)["spec"]["holderIdentity"]
