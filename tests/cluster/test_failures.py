@@ -27,6 +27,8 @@ def assert_one_line(result, text):
         (["pause", "--for=soon"], "not a duration"),
         (["explain", "web"], "KIND/NAME"),
         (["explain", "deploy/nope"], "there is no Deployment 'nope' in the namespace default"),
+        (["explain", "pod/.."], "there is no Pod '..'"),
+        (["capacity", "-n", "ML/x"], "'ML/x' is not the name of"),
         (["explain", "gadget/x"], "no kind 'gadget'"),
         (["status", "-n", "ML/x"], "'ML/x' is not the name of"),
         (["clear"], "KIND/NAME"),

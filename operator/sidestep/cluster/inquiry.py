@@ -10,12 +10,14 @@ from sidestep.cluster.client import ApiError, Client
 from sidestep.cluster.members import brake_in, members_of
 from sidestep.cluster.owners import Owners
 from sidestep.cluster.pause import paused_until
-from sidestep.cluster.resources import NAMESPACES
-from sidestep.cluster.webhooks import steering_registered
+from sidestep.cluster.resources import NAMESPACES, POLICIES
+from sidestep.cluster.webhooks import covers, steering_scope
 from sidestep.model.detour import GROUP_KIND, Detour, detour_name
 from sidestep.model.modes import Mode
-from sidestep.model.names import WORKLOAD_GROUP
+from sidestep.model.names import POLICY, WORKLOAD_GROUP
+from sidestep.model.optin import first, sources_of
 from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.policy import Policy
 from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.steering.block import Block
@@ -98,6 +100,14 @@ class Inquiry:
         return (await self._members([pod if owner.kind == GROUP_KIND else replace(pod, controller=owner)]))[0]
 
     async def _members(self, pods: list[Pod]) -> list[Member]:
+        members = await members_of(pods, self._owners, self.store, time.time())
+        if not any(entry.startswith(str(POLICIES)) for entry in self.unread):
+            return members
+        # A policy that the user may not read must not be said to be missing.
+        for pod, subject, _ in members:
+            places = sources_of([("", pod.annotations)], subject.chain, pod.namespace, self.store)
+            if named := first(places, POLICY):
+                self.store.policies.put(Policy(name=named[1].strip(), uid=named[1].strip()))
         return await members_of(pods, self._owners, self.store, time.time())
 
     def detour(self, workload: Ref) -> Detour:
@@ -114,9 +124,9 @@ class Inquiry:
         # For tenants, who may not read it from the operator's Lease.
         if any("set by --mode" in condition.message for condition in detour.conditions):
             self.store.mode = min(self.store.mode, Mode[detour.mode.upper()])
-        webhook = True
+        webhook = all(condition.reason != "NoSteeringPath" for condition in detour.conditions)
         with contextlib.suppress(ApiError):
-            webhook = await steering_registered(self._client)
+            webhook = covers(await steering_scope(self._client), self._namespace, self.store)
         return Snapshot(
             store=self.store,
             detour=detour,

@@ -29,8 +29,8 @@ async def find_resource(client: Client, typed: str) -> Resource:
 
 
 async def find_object(client: Client, resource: Resource, namespace: str, name: str) -> tuple[Ref, Json]:
-    body = await client.get(resource, namespace, name)
+    body = await client.get(resource, namespace, name) if name.strip(".") else None
     if body is None:
         where = f" in the namespace {namespace}" if resource.namespaced else ""
         raise SidestepError(f"there is no {resource.kind} {name!r}{where}")
-    return Ref(resource.api_version, resource.kind, name, body["metadata"]["uid"]), body
+    return Ref(resource.api_version, resource.kind, name, body["metadata"].get("uid", "")), body

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from sidestep.cluster.client import Client, if_unchanged
 from sidestep.cluster.resources import MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, Resource
 from sidestep.model.record import Json
+from sidestep.model.selectors import Requirement, labels_match, parse_label_selector
+from sidestep.model.store import Store
 
 NAME = "sidestep"
 STEER_PATH = "/steer"
@@ -16,6 +18,10 @@ CONFIGURATIONS = (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
 PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
 # An operator that does not watch every namespace adds this one, which says which it does.
 PROBE_SCOPE = "sidestep.dev/probe-scope"
+_NAME_LABEL = "kubernetes.io/metadata.name"
+
+# The namespace selector of each webhook in a configuration.
+Scope = tuple[tuple[Requirement, ...], ...]
 
 
 def left_out(own_namespace: str) -> list[str]:
@@ -26,7 +32,7 @@ def left_out(own_namespace: str) -> list[str]:
 def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
     """Each configuration's path and its one webhook, less `clientConfig`."""
     excluded = {
-        "key": "kubernetes.io/metadata.name",
+        "key": _NAME_LABEL,
         "operator": "NotIn",
         "values": left_out(own_namespace),
     }
@@ -107,6 +113,15 @@ async def publish(client: Client, current: Mapping[Resource, Json], bundle: byte
     return changed
 
 
-async def steering_registered(client: Client) -> bool:
-    configuration = await client.get(MUTATING_WEBHOOKS, "", NAME)
-    return bool(configuration and configuration.get("webhooks"))
+async def steering_scope(client: Client) -> Scope:
+    """As it is registered, since an admin may have left more namespaces out."""
+    configuration = await client.get(MUTATING_WEBHOOKS, "", NAME) or {}
+    return tuple(
+        parse_label_selector(h.get("namespaceSelector")) for h in configuration.get("webhooks") or ()
+    )
+
+
+def covers(scope: Scope, namespace: str, store: Store) -> bool:
+    record = store.namespaces.named("", namespace)
+    labels = record.labels if record else {_NAME_LABEL: namespace}
+    return any(labels_match(selector, labels) for selector in scope)

@@ -6,6 +6,7 @@ import logging
 import signal
 import time
 from importlib.metadata import version
+from typing import Any
 
 from sidestep.cluster import resources, sources
 from sidestep.cluster.client import Client, connect
@@ -57,7 +58,8 @@ async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, st
         loops = asyncio.create_task(_run_loops(runtime))
         watching = asyncio.create_task(watches.run(started=lambda: _stop_on_signals(stop)))
         last.push_async_callback(_cancel, watching)
-        await asyncio.wait([stopped, watching, watches.failure], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [stopped, watching, watches.failure]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         log.info("Stopping")
         await _cancel(loops)
         await runtime.lease.release()

@@ -53,10 +53,13 @@ def parse_owner(ref: Ref, body: Json) -> Owner:
 
 
 def _budget(spec: Json, status: Json) -> JobBudget:
+    parallelism = spec.get("parallelism", 1)
+    if "completions" in spec:
+        parallelism = min(parallelism, spec["completions"] - status.get("succeeded", 0))
     return JobBudget(
         limit=spec.get("backoffLimit", 6),
         limit_per_index=spec.get("backoffLimitPerIndex"),
-        parallelism=max(1, spec.get("parallelism", 1)),
+        parallelism=max(1, parallelism),
         failed=status.get("failed", 0),
         uncounted=len((status.get("uncountedTerminatedPods") or {}).get("failed") or ()),
         rules=tuple((spec.get("podFailurePolicy") or {}).get("rules") or ()),

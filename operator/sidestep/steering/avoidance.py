@@ -9,7 +9,7 @@ from sidestep.model.store import Store
 from sidestep.steering.eligibility import eligible_nodes
 from sidestep.steering.reach import reach_of
 from sidestep.steering.replacement import irreplaceable
-from sidestep.steering.room import has_room
+from sidestep.steering.room import has_room, places_needed
 from sidestep.steering.subject import Subject
 
 _KUEUE_GATE = "kueue.x-k8s.io/admission"
@@ -43,8 +43,12 @@ def choose(
     *,
     keeping: tuple[str, ...] = (),
     need_room: str = "",
+    ahead: int = 0,
 ) -> Avoidance:
-    """`keeping` are required already and cannot be taken back. `need_room` is a reason to insist on room."""
+    """`keeping` are required already and cannot be taken back.
+
+    `need_room` is a reason to insist on room, after `ahead` siblings that are being moved have had theirs.
+    """
     avoided = [record.name for record in detour.avoided(now) if is_current(record, store)] if detour else []
     fresh = [name for name in avoided if name not in keeping]
     if not (detour and fresh) or pod.exempt:
@@ -79,7 +83,13 @@ def choose(
         why = f"at most {percent}% of its eligible nodes are excluded until a pod of its revision has started"
     if not need_room and (block := irreplaceable(pod, subject, store, with_siblings=True)):
         need_room = f"it could not be replaced later ({block.message})"
-    if added and need_room and not has_room(pod, reach, eligible, {*keeping, *added}, store):
-        added, why = [], f"no other eligible node is known to have room now, and {need_room}"
+    if added and need_room:
+        needed = ahead + places_needed(pod, subject, store)
+        if not has_room(pod, needed, reach, eligible, {*keeping, *added}, store):
+            whom = f"{needed} pods" if needed > 1 else "it"
+            added, why = (
+                [],
+                f"the other eligible nodes are not known to have room for {whom}, and {need_room}",
+            )
     required = set(added)
     return Avoidance((*keeping, *added), tuple(name for name in fresh if name not in required), why)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from sidestep.model.detour import MAX_NODES, Backoff, Detour
 from sidestep.model.pod import Pod
 from sidestep.steering.avoidance import choose
+from sidestep.steering.judge import rejected
 from sidestep.steering.snapshot import Member, Snapshot
 from sidestep.steering.subject import Subject
 
@@ -22,8 +23,8 @@ def holds_back(detour: Detour, pod: Pod, subject: Subject) -> Backoff | None:
 
 def back_off(detour: Detour, counted: list[Member], snapshot: Snapshot, now: float) -> Detour:
     backoffs = {b.revision: b for b in detour.backoffs if now < b.since + LIFETIME and not _over(b, snapshot)}
-    for pod, subject, evidence in counted:
-        if not (evidence and evidence.rejection):
+    for pod, subject, _ in counted:
+        if not rejected(pod):
             continue
         if current := backoffs.get(pod.revision):
             # Pods that were released together count as one try.

@@ -1,6 +1,7 @@
 """Which pods to replace, and why not the others."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sidestep.model.detour import Detour
@@ -53,7 +54,16 @@ class Eviction(NamedTuple):
         return job is not None and jobs.costs_a_retry(job, self.member.pod)
 
 
-def for_stuck(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Eviction:
+def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: float) -> list[Eviction]:
+    """In the order given, since each that goes ahead takes room from the next."""
+    result, ahead = [], 0
+    for found in stuck:
+        result.append(_stuck(found, ahead, detour, snapshot, now))
+        ahead += not result[-1].block
+    return result
+
+
+def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: float) -> Eviction:
     pod, subject, evidence = found
     block = (
         (Block("PodHasRun", "something in it has run") if pod.started_at else None)
@@ -61,11 +71,15 @@ def for_stuck(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> 
         or _would_hang(found, snapshot.store)
         or revision_brake(pod, detour, snapshot)
         or snapshot.brake
-        or _would_return(found, detour, snapshot, now)
+        or _unsteered(pod, detour, snapshot, now)
+        or _would_not_move(found, ahead, detour, snapshot.store, now)
         or _mode(found)
     )
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
+    if _need_room(found, snapshot.store):
+        # The replacements of the last evictions take their room first.
+        settled = max(settled, detour.last_eviction_at + SETTLE)
     return Eviction(found, STUCK, why, block, max(settled, evidence.due if evidence else 0.0))
 
 
@@ -127,24 +141,31 @@ def _would_hang(found: Member, store: Store) -> Block | None:
     return None
 
 
-def _would_return(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Block | None:
+def _unsteered(pod: Pod, detour: Detour, snapshot: Snapshot, now: float) -> Block | None:
+    if not snapshot.reaches(pod):
+        return Block("NoSteeringPath", "neither our webhook nor our gate would steer its replacement")
+    if not came_gated(pod) and _missed_webhook(pod, detour, now):
+        return Block("ReplacementNotSteered", "it replaced an evicted pod, yet the webhook did not steer it")
+    return None
+
+
+def _need_room(found: Member, store: Store) -> str:
     pod, subject, _ = found
-    if not came_gated(pod):
-        if not snapshot.webhook:
-            return Block("NoSteeringPath", "neither our webhook nor our gate would steer its replacement")
-        if _missed_webhook(pod, detour, now):
-            return Block(
-                "ReplacementNotSteered", "it replaced an evicted pod, yet the webhook did not steer it"
-            )
-    need_room = ""
-    if pod.preempts and pod.priority > snapshot.store.lowest_priority:
-        need_room = "it could preempt other pods"
-    elif irreplaceable(pod, subject, snapshot.store, already_spent=1):
-        need_room = "it could not be replaced again"
-    avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room)
-    if pod.node in avoidance.required:
-        return None
-    return Block("WouldNotMove", f"its replacement could not be kept off {pod.node}, because {avoidance.why}")
+    if pod.preempts and pod.priority > store.lowest_priority:
+        return "it could preempt other pods"
+    return "it could not be replaced again" if irreplaceable(pod, subject, store, already_spent=1) else ""
+
+
+def _would_not_move(found: Member, ahead: int, detour: Detour, store: Store, now: float) -> Block | None:
+    pod, subject, _ = found
+    avoidance = choose(pod, subject, detour, store, now, need_room=_need_room(found, store), ahead=ahead)
+    if pod.node not in avoidance.required:
+        why = f"its replacement could not be kept off {pod.node}, because {avoidance.why}"
+        return Block("WouldNotMove", why)
+    avoided = {*avoidance.required, *avoidance.preferred}
+    if avoided.issuperset(eligible_nodes(pod, reach_of(pod, sorted(avoided), store), store)):
+        return Block("NoBetterNode", "its workload has failed on every other eligible node too")
+    return None
 
 
 def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:

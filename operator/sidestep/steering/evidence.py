@@ -8,7 +8,6 @@ from sidestep.model.containers import NEVER_RAN
 from sidestep.model.event import PULLING, PodEvent
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Verdict
-from sidestep.steering import builtin
 
 # The events that go with a container that cannot be pulled, created or started.
 _CONTAINER_EVENTS = frozenset({"Failed", "BackOff", "ErrImageNeverPull", "InspectFailed"})
@@ -32,11 +31,6 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def blames(self) -> bool:
         return self.verdict != Verdict.IGNORE
-
-    @property
-    def rejection(self) -> bool:
-        """Its controller will try again at once, and again."""
-        return not self.stuck and self.rule in (builtin.REJECTED, builtin.PROVIDER_FAILED)
 
 
 def troubled_since(pod: Pod, events: Sequence[PodEvent]) -> float | None:

@@ -72,7 +72,12 @@ def _common(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
     if snapshot.store.nodes and detour.avoided(now) and sample.steerable:
         avoidance = choose(sample.pod, subject, detour, snapshot.store, now)
-        result["Its next pod"] = [f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."]
+        outlook = f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."
+        if not snapshot.reaches(sample.pod):
+            outlook = (
+                f"Will not be steered: no webhook of ours sees it, and it lacks the gate {names.STEER_GATE}."
+            )
+        result["Its next pod"] = [outlook]
     if detour.avoided(now) or detour.backoffs:
         result["The operator last noted"] = stored_conditions(detour)
     return result

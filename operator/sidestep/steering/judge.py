@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from sidestep.model.containers import Trouble
 from sidestep.model.event import PodEvent
 from sidestep.model.pod import Pod
@@ -9,6 +11,9 @@ from sidestep.model.policy import Rule, Settings, Verdict
 from sidestep.steering import builtin
 from sidestep.steering.evidence import Evidence, troubled_since
 from sidestep.steering.user_rules import by_rule
+
+# A healthy kubelet also needs a moment to report, however short `stuckAfter` is.
+_SHORTEST_SILENCE = 10.0
 
 
 def judge(pod: Pod, events: Iterable[PodEvent], settings: Settings) -> Evidence | None:
@@ -26,6 +31,12 @@ def judge(pod: Pod, events: Iterable[PodEvent], settings: Settings) -> Evidence 
     return _by_container(pod, ordered, settings) or (
         _waiting(pod, ordered, settings) if pod.waiting else None
     )
+
+
+def rejected(pod: Pod) -> bool:
+    """Its controller will try again at once, and again, whichever rule gave the verdict."""
+    evidence = _failed(pod) if pod.phase == "Failed" else None
+    return evidence is not None and evidence.rule in (builtin.REJECTED, builtin.PROVIDER_FAILED)
 
 
 def _says(rule: Rule, reasons: frozenset[str], reason: str, message: str) -> bool:
@@ -83,7 +94,8 @@ def _waiting(pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Eviden
         return _evidence(rule.verdict, rule.name, event, max(pod.bound_at, excused, began), settings)
     if not pod.taken_up:
         silence = Trouble("KubeletSilent", "the kubelet has not reported on the pod")
-        return _evidence(Verdict.AVOID, builtin.SILENT, silence, pod.bound_at, settings)
+        evidence = _evidence(Verdict.AVOID, builtin.SILENT, silence, pod.bound_at, settings)
+        return replace(evidence, after=max(evidence.after, _SHORTEST_SILENCE))
     return None
 
 

@@ -35,6 +35,12 @@ def node_match_condition(defaults: Settings, *, karpenter: bool, forbidden: bool
     return condition("NodeMatchReady", True, "Ready", "Nothing is known to stand in its way.")
 
 
+def labels_forbidden(store: Store) -> bool:
+    """As the leader has found, and told every replica through the policy's status."""
+    policy = store.policies.named("", DEFAULT)
+    return policy is not None and any(c.reason == "Forbidden" for c in policy.conditions)
+
+
 def policy_status(policy: Policy, node_match: Condition, now: float) -> Json:
     valid = condition("Valid", True, "Accepted", "The spec is in force.")
     if policy.problem:

@@ -14,6 +14,7 @@ from sidestep.model.store import Store
 from sidestep.steering.affinity import ByLabel, steer
 from sidestep.steering.avoidance import Avoidance, choose
 from sidestep.steering.backoff import holds_back
+from sidestep.steering.node_match import labels_forbidden
 from sidestep.steering.subject import Subject
 
 _MAX_ANNOTATION_BYTES = 256 * 1024
@@ -25,6 +26,8 @@ def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
     if not (detour and store.defaults.match_by_label):
         return lambda name: False
     new = {record.name for record in detour.nodes if now - record.since < _LABEL_ARRIVES_WITHIN}
+    if labels_forbidden(store):
+        new.clear()
 
     def by_label(name: str) -> bool:
         node = store.nodes.named("", name)

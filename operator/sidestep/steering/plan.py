@@ -14,7 +14,8 @@ from sidestep.steering.avoidance import choose
 from sidestep.steering.evictions import Eviction
 from sidestep.steering.learning import learn
 from sidestep.steering.snapshot import Member, Snapshot
-from sidestep.steering.subject import came_gated
+
+_NO_PATH = "Neither our webhook nor our gate sees its new pods, so they are not steered."
 
 
 class Plan(NamedTuple):
@@ -37,10 +38,10 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     gated = [m for m in snapshot.members if m.pod.gates]
     adjustments = [adjustment for m in gated if (adjustment := gates.adjust(m, detour, snapshot.store, now))]
 
-    wanted = [evictions.for_stuck(m, detour, snapshot, now) for m in lesson.stuck]
+    wanted = evictions.for_stuck(sorted(lesson.stuck, key=_age), detour, snapshot, now)
     wanted += [e for m in snapshot.members if (e := evictions.for_stranded(m, detour, snapshot, now))]
     wanted = [eviction for eviction in wanted if eviction.member.pod.uid not in snapshot.evicted]
-    wanted.sort(key=lambda eviction: (eviction.member.pod.created_at, eviction.member.pod.name))
+    wanted.sort(key=lambda eviction: _age(eviction.member))
     wanted = [_after_refusal(eviction, snapshot) for eviction in wanted]
     wanted = evictions.one_costly_at_a_time(wanted, snapshot)
 
@@ -68,6 +69,10 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     )
 
 
+def _age(found: Member) -> tuple[float, str]:
+    return found.pod.created_at, found.pod.name
+
+
 def _after_refusal(eviction: Eviction, snapshot: Snapshot) -> Eviction:
     refusal, retry_at = snapshot.refused.get(eviction.member.pod.uid, (None, 0.0))
     return eviction._replace(refusal=refusal, not_before=max(eviction.not_before, retry_at))
@@ -76,7 +81,7 @@ def _after_refusal(eviction: Eviction, snapshot: Snapshot) -> Eviction:
 def _representative(snapshot: Snapshot) -> Member | None:
     """The pod that the workload's next one will most likely resemble."""
     found = [m for m in (*snapshot.members, *snapshot.failures) if not m.pod.exempt]
-    return max(found, key=lambda m: (m.subject.mode, m.pod.created_at, m.pod.name), default=None)
+    return max(found, key=lambda m: (m.subject.mode, _age(m)), default=None)
 
 
 def _steering(detour: Detour, sample: Member | None, snapshot: Snapshot, now: float) -> Condition:
@@ -90,6 +95,8 @@ def _steering(detour: Detour, sample: Member | None, snapshot: Snapshot, now: fl
     if opt_in.mode < Mode.ENFORCE:
         text = f"The mode is {opt_in.mode}, set by {opt_in.decided_by}. New pods would be {avoidance}."
         return condition("Steering", False, str(opt_in.mode), text)
+    if not snapshot.reaches(sample.pod):
+        return condition("Steering", False, "NoSteeringPath", _NO_PATH)
     reason = (
         "Required" if not avoidance.preferred else "PartlyRequired" if avoidance.required else "OnlyPreferred"
     )
@@ -109,10 +116,8 @@ def _blocked(wanted: list[Eviction]) -> Condition:
 def _backing_off(detour: Detour, sample: Member | None, snapshot: Snapshot) -> Condition:
     if not detour.backoffs:
         return condition("BackingOff", False, "None", "New pods are not delayed.")
-    if sample and not (snapshot.webhook or came_gated(sample.pod)):
-        return condition(
-            "BackingOff", False, "NoSteeringPath", "Neither our webhook nor our gate sees its new pods."
-        )
+    if sample and not snapshot.reaches(sample.pod):
+        return condition("BackingOff", False, "NoSteeringPath", _NO_PATH)
     delay = format_duration(max(entry.delay_seconds for entry in detour.backoffs))
     enforced = detour.mode == str(Mode.ENFORCE)
     wait = "wait" if enforced else "would wait"

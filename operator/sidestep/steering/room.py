@@ -2,22 +2,30 @@
 
 from collections.abc import Collection, Iterable
 
+from sidestep.model.detour import GROUP_KIND
 from sidestep.model.pod import Pod
 from sidestep.model.store import Store
 from sidestep.steering.eligibility import slots
 from sidestep.steering.reach import Reach
+from sidestep.steering.subject import Subject
+
+
+def places_needed(pod: Pod, subject: Subject, store: Store) -> int:
+    """For the pod and its waiting siblings. A Job makes those in bursts, faster than the Store shows them."""
+    siblings = store.pods_by_controller[pod.controller.uid] if pod.controller else ()
+    if not pod.controller and subject.workload.kind == GROUP_KIND:
+        siblings = store.pods_by_group[pod.namespace, subject.workload.name]
+    bound = [bool(other.node) for other in siblings if other.live and other.uid != pod.uid]
+    job = subject.chain[0].job if subject.chain else None
+    return max(1 + len(bound), job.parallelism if job else 0) - sum(bound)
 
 
 def has_room(
-    pod: Pod, reach: Reach, eligible: Iterable[str], excluded: Collection[str], store: Store
+    pod: Pod, needed: int, reach: Reach, eligible: Iterable[str], excluded: Collection[str], store: Store
 ) -> bool:
-    """On an eligible node that is not excluded, preempting nobody, after its waiting steered siblings."""
+    """For `needed` such pods, on eligible nodes that are not excluded, preempting nobody."""
     if store.partial:
         return False
-    siblings = store.pods_by_controller[pod.controller.uid] if pod.controller else ()
-    needed = 1 + sum(
-        p.uid != pod.uid and p.live and not p.node and bool(p.exclusions.required) for p in siblings
-    )
     for name in eligible:
         if name not in excluded:
             needed -= _slots_on(name, pod, reach, store)

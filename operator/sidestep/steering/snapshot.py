@@ -13,7 +13,7 @@ from sidestep.model.store import Store
 from sidestep.steering.block import Block
 from sidestep.steering.evidence import Evidence
 from sidestep.steering.judge import judge
-from sidestep.steering.subject import Subject
+from sidestep.steering.subject import Subject, came_gated
 
 
 class Member(NamedTuple):
@@ -52,3 +52,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     refused: Mapping[str, tuple[Block, float]] = {}
     # Since this time no record has gone without a trace in `detour`.
     known_since: float = math.inf
+
+    def reaches(self, pod: Pod) -> bool:
+        """Whether the next pod of its kind will pass our webhook or our gate."""
+        return self.webhook or came_gated(pod)

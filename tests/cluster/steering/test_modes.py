@@ -8,7 +8,7 @@ from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import Refused, consistently, eventually
 from tests.support.steering import LIKES_N0, avoided, reason, running, steered_off, uids
-from tests.support.world import HOME, metric
+from tests.support.world import HOME, metric, token_of
 
 
 def conditions(kube, name="default"):
@@ -173,6 +173,25 @@ def test_label_mode_without_its_role_says_so_and_steers_by_hostname(world, kube)
     assert "kubernetes.io/hostname" in json.dumps(running(kube, "web", 1)[0]["spec"]["affinity"])
     assert conditions(kube)["NodeMatchReady"]["reason"] == "Forbidden"
     assert avoided(kube) == ["n0"]
+
+    # Now that this is known, not even the first pods after a failure wait for a label.
+    group = {**STEER, "sidestep.dev/group": "ci"}
+    kube.create(build.pod("first", {**group, "lab.sidestep.dev/fault": "reject"}))
+    steered = eventually(lambda: kube.create(build.pod("next", group), dryRun="All")["spec"].get("affinity"))
+    assert "kubernetes.io/hostname" in json.dumps(steered)
+
+
+def test_a_tenant_is_not_told_that_a_policy_it_cannot_read_is_missing(world, kube):
+    account = {"kind": "ServiceAccount", "name": "default", "namespace": world.namespace}
+    role = {"kind": "ClusterRole", "name": "view"}
+    kube.create({"kind": "RoleBinding", "metadata": {"name": "view"}, "roleRef": role, "subjects": [account]})
+    kube.create(build.policy("quick"))
+    kube.create(build.deployment("web", 0, {**STEER, "sidestep.dev/policy": "quick"}))
+    tenant = world.lab.plane.write_kubeconfig("tenant", token_of(kube, "default"))
+    arguments = ("explain", "deploy/web", "-n", world.namespace)
+    explained = eventually(lambda: world.cli(*arguments, kubeconfig=tenant).stdout)
+    assert "under the policy quick." in explained and "does not exist" not in explained
+    assert "You may not list sidesteppolicies" in explained
 
 
 def test_karpenter_without_label_mode_gets_a_warning(world, kube):

@@ -2,10 +2,12 @@
 
 import time
 
+import pytest
+
 from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import consistently, eventually
-from tests.support.steering import LIKES_N0, avoided, reason, running, status, steered_off, uids
+from tests.support.steering import GATE, LIKES_N0, avoided, reason, running, status, steered_off, uids
 from tests.support.world import metric
 
 IGNORE_DISRUPTION = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
@@ -157,6 +159,79 @@ def test_a_pod_that_our_exclusion_left_unschedulable_is_replaced(world, kube):
     world.lab.mend_node("n0")
     assert running(kube, "web", 1)[0]["spec"]["nodeName"] == "n0"
     assert metric(operator, "sidestep_evictions_total", cause="stranded") >= 1
+
+
+@pytest.mark.parametrize("gates", [[], GATE], ids=["webhook", "gate"])
+def test_a_job_that_cannot_replace_its_pods_has_none_left_without_room(world, kube, gates):
+    world.nodes(2, n0="reject")
+    kube.create(build.pod("filler", requests={"cpu": "12"}, nodeName="n1"))
+    world.operator(webhook=not gates)
+    group = {**STEER, "sidestep.dev/group": "train"}
+    kube.create(build.pod("first", group, affinity=LIKES_N0))
+    eventually(lambda: avoided(kube) == ["n0"])
+    world.lab.mend_node("n0")
+    spec = {"backoffLimit": 0, "parallelism": 16}
+    kube.create(build.job("train", group, job_spec=spec, requests={"cpu": "1"}, schedulingGates=gates))
+    assert set(map(steered_off, running(kube, "train", 16))) == {"n0"}
+
+
+def test_evictions_make_no_other_pod_give_way(world, kube):
+    world.nodes(2, n0="no-ip")
+    kube.create({"kind": "PriorityClass", "metadata": {"name": world.namespace}, "value": 1000})
+    kube.create(build.pod("lowly", requests={"cpu": "12"}, nodeName="n1"))
+    kube.create(build.policy(stuckAfter="1s"))
+    operator = world.operator()
+    urgent = {"requests": {"cpu": "3"}, "priorityClassName": world.namespace}
+    kube.create(build.deployment("web", 4, STEER, affinity=LIKES_N0, **urgent))
+    running(kube, "web", 1)
+    consistently(lambda: metric(operator, "sidestep_evictions_total") == 1, 5)
+    assert reason(kube, "EvictionBlocked") == "WouldNotMove"
+    assert kube.get("Pod", "lowly")["status"]["phase"] == "Running"
+
+
+def test_no_eviction_in_a_namespace_that_the_webhook_leaves_out(world, kube):
+    world.nodes(2, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s"))
+    operator = world.operator()
+    path = "/webhooks/0/namespaceSelector/matchExpressions/0/values/-"
+    kube.patch(
+        "MutatingWebhookConfiguration", "sidestep", [{"op": "add", "path": path, "value": world.namespace}]
+    )
+    kube.create(build.deployment("held", 1, {"sidestep.dev/steering": "observe"}, affinity=LIKES_N0))
+    eventually(lambda: reason(kube, "EvictionBlocked") == "NoSteeringPath")
+    kube.annotate("Deployment", "held", STEER)
+    eventually(lambda: reason(kube, "Steering") == "NoSteeringPath")
+    assert "Will not be steered" in world.cli("explain", "deploy/held", "-n", world.namespace).stdout
+    assert not metric(operator, "sidestep_evictions_total")
+
+
+def test_an_eviction_that_another_webhook_breaks_is_explained(world, kube):
+    world.nodes(2, n0="no-ip")
+    kube.create(build.policy(stuckAfter="1s"))
+    rule = {
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "resources": ["pods/eviction"],
+        "operations": ["CREATE"],
+    }
+    guard = {
+        "name": "guard.example.com",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {"url": f"https://127.0.0.1:{world.balancer().port}"},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": world.namespace}},
+        "rules": [rule],
+    }
+    kube.create(
+        {"kind": "ValidatingWebhookConfiguration", "metadata": {"name": "guard"}, "webhooks": [guard]}
+    )
+    try:
+        world.operator()
+        kube.create(build.deployment("web", 1, STEER, affinity=LIKES_N0))
+        eventually(lambda: reason(kube, "EvictionBlocked") == "EvictionRefused")
+        assert "guard.example.com" in world.cli("explain", "deploy/web", "-n", world.namespace).stdout
+    finally:
+        kube.delete("ValidatingWebhookConfiguration", "guard")
 
 
 def test_evictions_keep_to_the_rate_limit(world, kube):

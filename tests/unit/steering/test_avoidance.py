@@ -134,17 +134,28 @@ def test_a_pod_that_could_not_be_replaced_needs_room_elsewhere():
     scene = failing_on(1, Scene(2, job={"limit": 0}))
     assert scene.avoidance().required
     scene.running("n1", namespace="other", requests={"cpu": 4 * ONE})
-    assert "no other eligible node is known to have room" in scene.avoidance().why
+    assert "not known to have room for it" in scene.avoidance().why
     assert not scene.avoidance().required
 
 
-@pytest.mark.parametrize(("job", "required"), [({"limit": 2}, 6), ({"limit": 2, "parallelism": 6}, 4)])
+@pytest.mark.parametrize(
+    ("job", "required"),
+    [({"limit": 2}, 6), ({"limit": 2, "parallelism": 4}, 4), ({"limit": 2, "parallelism": 5}, 0)],
+)
 def test_a_jobs_pods_share_its_retries_and_the_room_that_is_left(job, required):
     scene = failing_on(1, Scene(2, job=job))
     for _ in range(6):
         if scene.avoidance().required:
             scene.pod(annotations={"sidestep.dev/exclusions": '{"required": ["n0"]}'})
     assert sum(not pod.node for pod in scene.store.pods) == required
+
+
+@pytest.mark.parametrize(("waiting", "required"), [(3, True), (4, False)])
+def test_gated_siblings_need_room_too(waiting, required):
+    scene = failing_on(1, Scene(2, kind="Workflow"))
+    for _ in range(waiting):
+        scene.pod(gates=("example.com/wait",))
+    assert bool(scene.avoidance().required) == required
 
 
 def test_room_includes_a_free_device():

@@ -229,3 +229,39 @@ def test_the_steering_gate_is_held_during_a_back_off():
     scene.pod(gates=(names.STEER_GATE,))
     assert not scene.step(9, webhook=False).adjustments
     assert scene.step(1, webhook=False).adjustments
+
+
+def test_pods_that_could_preempt_do_not_all_count_on_the_same_room():
+    scene = Scene(2)
+    for name in "abc":
+        scene.stuck("n0", name=name, priority=100)
+    scene.running("n1", namespace="other", requests={"cpu": 2 * ONE})
+    assert scene.verdicts() == ["evict", "evict", "WouldNotMove"]
+    scene.detour = replace(scene.detour, last_eviction_at=scene.now)
+    assert not scene.step(1.9).due(scene.now)
+    assert scene.step(0.2).due(scene.now)
+
+
+def test_a_pod_does_not_hop_between_nodes_that_have_all_failed():
+    scene = Scene(2)
+    first = scene.stuck("n0")
+    assert scene.verdicts() == ["evict"]
+    scene.store.pods.remove(first.uid)
+    scene.stuck("n1")
+    assert scene.verdicts() == ["NoBetterNode"]
+    assert scene.verdicts() == ["evict"]
+    assert scene.avoided == ["n1"]
+
+
+def test_a_rejection_that_a_users_rule_matches_still_backs_off():
+    scene = Scene(1, rules=[{"name": "cpu", "match": {"podReasons": ["OutOfcpu"]}, "verdict": "Avoid"}])
+    [counted] = scene.reject("n0").counted
+    assert counted.evidence.rule == "the rule cpu"
+    assert scene.detour.backoffs
+
+
+def test_a_kubelet_gets_ten_seconds_to_report_however_short_stuck_after_is():
+    scene = Scene(stuckAfter="0s")
+    scene.pod("n0", taken_up=False)
+    assert not scene.step(9).counted
+    assert scene.step(1).counted

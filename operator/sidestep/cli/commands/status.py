@@ -51,9 +51,9 @@ async def command(
         detours = [replace(detour, mode=mode_now(detour, store, now)) for detour in detours]
         _print(detours, now, namespaces=not namespace, wide=output == "wide")
     else:
-        say(
-            f"No node is avoided{f' in the namespace {namespace}; -A looks everywhere' if namespace else ''}."
-        )
+        whose = " by a Detour with these labels" if selector else ""
+        where = f" in the namespace {namespace}; -A looks everywhere" if namespace else ""
+        say(f"No node is avoided{whose}{where}.")
     for note in [*notes, *_notes(store, detours, now)]:
         say_wrapped(note, hanging="  ", err=True)
 

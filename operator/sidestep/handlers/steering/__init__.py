@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 
-from sidestep.cluster.webhooks import STEER_PATH, steering_registered
+from sidestep.cluster.webhooks import STEER_PATH, steering_scope
 from sidestep.handlers.runtime import Runtime, every
 from sidestep.handlers.steering.actions import Actions
 from sidestep.handlers.steering.policies import Policies
@@ -24,7 +24,7 @@ async def install(runtime: Runtime) -> None:
     triage = Triage(runtime, memory, failures, actions, workloads.add)
 
     async def check_webhook() -> None:
-        workloads.webhook_registered = await steering_registered(runtime.client)
+        workloads.webhook_scope = await steering_scope(runtime.client)
 
     led_until = 0.0
 

@@ -73,7 +73,8 @@ class Actions:
             if not (done := await self._runtime.writer.evict(pod)):
                 self.refused[pod.uid] = (_RATE_LIMITED, time.time() + 1.5)
         except ApiError as error:
-            if not 400 <= error.status < 500:
+            # 500 is the answer to two PodDisruptionBudgets, or to someone's webhook that is down.
+            if not 400 <= error.status <= 500:
                 raise
             if not error.overtaken:
                 self.refused[pod.uid] = (

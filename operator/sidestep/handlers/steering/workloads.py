@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sidestep.cluster.client import ApiError
 from sidestep.cluster.members import brake_in, members_of, relatives
-from sidestep.cluster.webhooks import left_out
+from sidestep.cluster.webhooks import Scope, covers
 from sidestep.handlers.queue import WorkQueue
 from sidestep.handlers.runtime import Runtime, report
 from sidestep.handlers.steering import announce
@@ -32,7 +32,7 @@ _PATCHES_AT_ONCE = 8
 class Workloads:
     def __init__(self, runtime: Runtime, memory: Memory, failures: Failures, actions: Actions) -> None:
         self.queue: WorkQueue[Key] = WorkQueue("steering", self._reconcile, workers=8)
-        self.webhook_registered = False
+        self.webhook_scope: Scope = ()
         self._started_at = time.time()
         self._runtime = runtime
         self._store = runtime.store
@@ -121,7 +121,7 @@ class Workloads:
             horizon=max(cleared_at, runtime.lease.previous_renewal, self._started_at),
             known_since=max(self._memory.forgot_at(key), self._started_at),
             stored_at=self._memory.stored_at(key),
-            webhook=self.webhook_registered and namespace not in left_out(runtime.options.namespace),
+            webhook=covers(self.webhook_scope, namespace, self._store),
             evicted=self._actions.evicted,
             refused=self._actions.refused,
         )
