@@ -46,5 +46,6 @@ spec:
                         type: string
                         description: >-
                           StaleReservation, MissingReservation, PinnedToBadNode, Idle, StuckDeleting,
-                          HeldByTerminatingPod, ForeignConsumer, FullyReserved, UnavailableOnNode or WrongOwner.
+                          HeldByTerminatingPod, ForeignConsumer, FullyReserved, UnavailableOnNode, WrongOwner or
+                          NamedByFinishedPod.
                       message: {type: string, description: "What was seen, and what to do or why it is not repaired."}

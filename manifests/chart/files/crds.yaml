@@ -452,8 +452,8 @@ spec:
                   properties:
                     claim: {type: string, description: The ResourceClaim's name.}
                     reason: {type: string, description: 'StaleReservation, MissingReservation, PinnedToBadNode,
-                        Idle, StuckDeleting, HeldByTerminatingPod, ForeignConsumer, FullyReserved, UnavailableOnNode
-                        or WrongOwner.'}
+                        Idle, StuckDeleting, HeldByTerminatingPod, ForeignConsumer, FullyReserved, UnavailableOnNode,
+                        WrongOwner or NamedByFinishedPod.'}
                     message: {type: string, description: 'What was seen, and what to do or why it is not repaired.'}
 ---
 apiVersion: apiextensions.k8s.io/v1

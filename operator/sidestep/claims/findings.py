@@ -23,6 +23,7 @@ class Reason(enum.StrEnum):
     FULL = "FullyReserved"
     UNAVAILABLE = "UnavailableOnNode"
     WRONG_OWNER = "WrongOwner"
+    NAMED_BY_FINISHED = "NamedByFinishedPod"
 
 
 # Findings with the same key are the same trouble, seen at different times.
@@ -41,7 +42,12 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 def diagnose(situation: Situation, now: float) -> list[Finding]:
-    return [*_of_consumers(situation, now), *_of_pods(situation), *_of_claim(situation)]
+    return [
+        *_of_consumers(situation, now),
+        *_of_pods(situation),
+        *_of_finished(situation),
+        *_of_claim(situation),
+    ]
 
 
 def _of_consumers(situation: Situation, now: float) -> Iterator[Finding]:
@@ -72,6 +78,19 @@ def _of_pods(situation: Situation) -> Iterator[Finding]:
             yield Finding(Reason.UNAVAILABLE, f"{who} is bound to {pod.node}, out of the devices' reach", who)
         elif not reservations.reserved_for(claim, pod):
             yield Finding(Reason.MISSING, f"{who} is bound to {pod.node} without a reservation", who)
+
+
+def _of_finished(situation: Situation) -> Iterator[Finding]:
+    """The controller manager fights itself over these, unless a foreign consumer stops its clean-up."""
+    claim = situation.claim
+    if not (claim.allocated and situation.users) or not all(consumer.is_pod for consumer in claim.consumers):
+        return
+    for pod in situation.pods.values():
+        if pod.finished and pod.node and not pod.deleted_at and reservations.names(pod, claim):
+            who = reservations.consumer_of(pod)
+            yield Finding(
+                Reason.NAMED_BY_FINISHED, f"in use, and still named by {who}, which has finished", who
+            )
 
 
 def _of_claim(situation: Situation) -> Iterator[Finding]:

@@ -20,7 +20,10 @@ ADVICE = {
     Reason.FOREIGN: "Kubernetes cleans up none of the claim's reservations meanwhile. If that consumer is "
     "gone, remove its entry from status.reservedFor",
     Reason.FULL: "No other pod can use it: spread the pods over more claims",
-    Reason.UNAVAILABLE: "Delete the pod and let the scheduler place the next, or restore the node's labels",
+    Reason.UNAVAILABLE: "Delete the pod and let the scheduler place the next, or restore the node's labels "
+    "if it still exists",
+    Reason.NAMED_BY_FINISHED: "kube-controller-manager keeps adding and removing its reservation, which "
+    "loads the API server. Delete the pod",
     Reason.WRONG_OWNER: "Restore the claim's owner reference, or delete the pod",
 }
 

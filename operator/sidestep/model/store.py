@@ -46,7 +46,7 @@ class Store:
         self.mode = mode
         self.paused_until = 0.0
 
-        # Finished pods hold nothing, so the indexes by node and by claim leave them out.
+        # Finished pods hold nothing, so the indexes by node and by volume claim leave them out.
         self.pods_on_node = self.pods.index(lambda p: (p.node,) if p.node and not p.finished else ())
         self.pods_by_controller = self.pods.index(lambda p: (p.controller.uid,) if p.controller else ())
         self.pods_by_group = self.pods.index(
@@ -56,7 +56,7 @@ class Store:
             lambda p: () if p.finished else [(p.namespace, name) for name in p.volume_claims]
         )
         self.pods_by_claim = self.pods.index(
-            lambda p: () if p.finished else [(p.namespace, claim.name) for claim in p.claims if claim.name]
+            lambda p: [(p.namespace, claim.name) for claim in p.claims if claim.name]
         )
         # Keyed by the event's own namespace, since anyone may write an event that names a stranger's pod.
         self.events_by_pod = self.events.index(lambda e: ((e.namespace, e.pod_uid),))

@@ -139,6 +139,25 @@ def test_a_reservation_that_the_controller_manager_puts_back_is_not_fought_over(
     assert dra.holders("job") == ["batch"]
 
 
+def test_the_controller_managers_own_loop_over_a_finished_pod_is_reported(dra, kube):
+    def version():
+        return kube.get("ResourceClaim", "shared")["metadata"]["resourceVersion"]
+
+    dra.nodes(1)
+    dra.policy()
+    dra.run("shared")
+    dra.run("job", "shared")
+    dra.operator()
+    kube.patch("Pod", "job", {"status": {"phase": "Succeeded"}}, sub="status")
+
+    assert "pod/job" in eventually(lambda: dra.messages().get(("shared", "NamedByFinishedPod")))
+    before = version()
+    eventually(lambda: version() != before)
+    kube.delete("Pod", "job")
+    dra.reported()
+    assert dra.holders("shared") == ["shared"]
+
+
 def test_churn_with_a_stale_store_beside_the_controller_manager(dra):
     churn(dra)
     assert "a" in dra.events("ReservationRemoved")
