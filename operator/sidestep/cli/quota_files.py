@@ -13,7 +13,12 @@ from sidestep.quota.fields import Field
 from sidestep.quota.kinds import KINDS, demand_of, exemption
 from sidestep.quota.quotas import Quota, parse_quota
 
-_UNJUDGED = (("", "Pod"), ("", "ReplicationController"), ("apps", "DaemonSet"))
+_UNJUDGED = (("", "Pod"), ("", "ReplicationController"), ("apps", "DaemonSet"), ("", "PersistentVolumeClaim"))
+_FROM_THE_CLUSTER = (
+    ("node.k8s.io", "RuntimeClass"),
+    ("scheduling.k8s.io", "PriorityClass"),
+    ("storage.k8s.io", "StorageClass"),
+)
 # The rest of what the workloads' API groups serve.
 _OTHER_SIBLINGS = ("DaemonSet", "ControllerRevision", "SparkConnect")
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -62,6 +67,8 @@ def sort_out(
                 found.claim_templates[name] = body
             elif any(manifest.is_a(*other) for other in _UNJUDGED):
                 notes.append(f"{manifest} is not counted: Sidestep does not size this kind")
+            elif any(manifest.is_a(*other) for other in _FROM_THE_CLUSTER):
+                notes.append(f"{manifest} is not counted: only the cluster's own are used, so apply it first")
     return {namespace: found for namespace, found in submissions.items() if found.workloads}, notes
 
 

@@ -144,6 +144,11 @@ def test_pods_that_are_not_counted_are_named(tmp_path):
     assert notes == ["DaemonSet agent is not counted: Sidestep does not size this kind"]
 
 
+def test_a_class_that_is_only_in_the_files_is_named(tmp_path):
+    _, notes = read(tmp_path, "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: kata}}")
+    assert notes == ["RuntimeClass kata is not counted: only the cluster's own are used, so apply it first"]
+
+
 def test_a_broken_file_is_one_line_even_without_a_cluster():
     result = sidestep("quota", "-f", "-", stdin="kind: Job\n  spec: 1\n")
     assert result.returncode == 1

@@ -52,6 +52,7 @@ def _nodes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
 @click.option(
     "-n",
     "--namespace",
+    callback=options.dns_label,
     metavar="NAME",
     help="Count only this namespace's pods. With pods, the default is the context's.",
 )
