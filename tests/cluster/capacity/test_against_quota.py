@@ -32,7 +32,13 @@ def amounts(quantities, prefix=""):
 
 
 def used(kube):
-    """From a new quota, which counts the pods as they are now."""
+    """Once the quota controller's cache has caught up with the pods that are there and unfinished."""
+    count = sum(pod["status"]["phase"] not in ("Succeeded", "Failed") for pod in kube.list("Pod"))
+    return eventually(lambda: (found := recount(kube))["pods"] == parse_quantity(count) and found)
+
+
+def recount(kube):
+    """A new quota counts the pods afresh."""
     name = f"oracle-{secrets.token_hex(4)}"
     hard = dict.fromkeys(KEYS, "1E")
     kube.create({"kind": "ResourceQuota", "metadata": {"name": name}, "spec": {"hard": hard}})
@@ -63,6 +69,9 @@ def test_totals_of_generated_pods_equal_the_quota_in_every_phase(world, kube, sa
         if phase in ("Running", "Unknown"):
             status = {"phase": phase, **generate.resize_status(rng, body)}
             kube.patch("Pod", f"p{number}", {"status": status}, sub="status")
+
+    # A cache that shows this pod also shows the last resize.
+    kube.create(build.pod("last", nodeName="quiet"))
 
     # A quota leaves out finished pods, so their share is what it loses when they finish.
     charged = [used(kube)]
@@ -102,7 +111,7 @@ def test_a_resize_counts_the_larger_side_until_it_is_done_or_infeasible(world, k
 
     def agreed():
         ours = report(world)["requested"]["cpu"]
-        assert parse_quantity(ours) == used(kube)["requests.cpu"]
+        eventually(lambda: parse_quantity(ours) == recount(kube)["requests.cpu"])
         return ours
 
     kubelet_reports("2")

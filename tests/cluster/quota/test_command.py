@@ -82,7 +82,10 @@ def test_a_volume_is_charged_to_the_default_class_that_the_api_server_picks(worl
     (item,) = json.loads(result.stdout)["items"]
     assert list(item["needs"]["team"].values()) == ["2Gi", "2Gi"]
     kube.create(body)
-    eventually(lambda: kube.get("ResourceQuota", "team")["status"]["used"] == item["needs"]["team"])
+    eventually(lambda: len(kube.list("PersistentVolumeClaim")) == 4)
+    # The quota controller can overwrite a first quota's count with an older one, and recounts only rarely.
+    set_quota(kube, dict.fromkeys(item["needs"]["team"], "9Gi"), "recount")
+    assert kube.get("ResourceQuota", "recount")["status"]["used"] == item["needs"]["team"]
 
 
 def test_the_report(world, kube):

@@ -63,7 +63,13 @@ def add_volume(kube, claim, nodes):
     kube.create({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": common | volume})
     request = {"volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
     kube.create({"kind": "PersistentVolumeClaim", "metadata": {"name": claim}, "spec": common | request})
-    eventually(lambda: kube.get("PersistentVolumeClaim", claim)["status"]["phase"] == "Bound")
+
+    def nudged():
+        """After losing a race, the binder tries again only on a change, or every 15 s."""
+        change = {"metadata": {"annotations": {"nudge": str(time.time())}}}
+        return kube.patch("PersistentVolumeClaim", claim, change)
+
+    eventually(lambda: nudged()["status"]["phase"] == "Bound")
     return [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]
 
 
