@@ -1,5 +1,7 @@
 """The record of an object in a pod's controller chain."""
 
+import re
+
 import msgspec
 
 from sidestep.model.record import Json, Labels, Ref, controller_of, our_annotations
@@ -55,7 +57,8 @@ def parse_owner(ref: Ref, body: Json) -> Owner:
 def _budget(spec: Json, status: Json) -> JobBudget:
     parallelism = spec.get("parallelism", 1)
     if "completions" in spec:
-        parallelism = min(parallelism, spec["completions"] - status.get("succeeded", 0))
+        done = status.get("succeeded", 0) + count_indexes(status.get("failedIndexes") or "")
+        parallelism = min(parallelism, spec["completions"] - done)
     return JobBudget(
         limit=spec.get("backoffLimit", 6),
         limit_per_index=spec.get("backoffLimitPerIndex"),
@@ -67,6 +70,12 @@ def _budget(spec: Json, status: Json) -> JobBudget:
         stopped=bool(spec.get("suspend"))
         or any(c["status"] == "True" for c in status.get("conditions") or ()),
     )
+
+
+def count_indexes(text: str) -> int:
+    """In a Job's list such as "1,3-5"."""
+    spans = re.findall(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", text)
+    return sum(int(last or first) - int(first) + 1 for first, last in spans)
 
 
 def speaking(chain: Chain) -> Chain:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from sidestep.model.owner import count_indexes
 from sidestep.model.quantity import ONE
 from sidestep.quota.charges import POD_OBJECTS, Part, volume_charge
 from sidestep.quota.defaults import Defaults
@@ -80,7 +81,7 @@ def job(body: Field, defaults: Defaults) -> Demand:
     # Without `completions` it is a work queue, which starts no more pods once one has succeeded.
     left = status["active"].count() if succeeded else parallelism
     if spec["completions"]:
-        left = max(0, spec["completions"].count() - succeeded - _how_many(status["failedIndexes"]))
+        left = max(0, spec["completions"].count() - succeeded - count_indexes(status["failedIndexes"].text()))
     ended = any(
         c["type"].text() in _JOB_ENDINGS and c["status"].text() == "True" for c in status["conditions"].each()
     )
@@ -91,16 +92,6 @@ def job(body: Field, defaults: Defaults) -> Demand:
     kept = Part(count=left, charge={POD_OBJECTS: ONE}, traits=demand.parts[0].traits)
     volumes = [part.times(left) for part in demand.parts if part.role.startswith("pod volume ")]
     return replace(demand, outlooks=[Outlook("to finish, since finished pods are kept", [kept, *volumes])])
-
-
-def _how_many(indexes: Field) -> int:
-    """In a list such as "1,3-5"."""
-    spans = [
-        [Field(end, indexes.path).count() for end in span.split("-")]
-        for span in indexes.text().split(",")
-        if span
-    ]
-    return sum(span[-1] - span[0] + 1 for span in spans)
 
 
 def cron_job(body: Field, defaults: Defaults) -> Demand:

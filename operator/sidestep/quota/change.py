@@ -20,6 +20,8 @@ class Change(msgspec.Struct, frozen=True):
     dry_run: bool = False
     # It came through `/scale`.
     scaled: bool = False
+    # It came from a file, and so lacks what the API server fills in.
+    typed: bool = False
 
     @property
     def key(self) -> Key:
@@ -40,6 +42,13 @@ class Change(msgspec.Struct, frozen=True):
             return self.scaled
         return self.key[0] == "ReplicaSet" or changed_fields(self.old, self.new) == {"replicas"}
 
+    @property
+    def changes_template(self) -> bool:
+        if not self.old:
+            return False
+        before, after = (body["spec"].get("template") for body in (self.old, self.new))
+        return not _within(after, before) if self.typed else after != before
+
     def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
         """Before and after. Raises FieldError if the new one cannot be read."""
         new = self.new
@@ -52,7 +61,8 @@ class Change(msgspec.Struct, frozen=True):
             before = Demand()
         after = demand_of(new, defaults)
         # The controller has not seen the new generation, so only the old one's status can tell.
-        if self.old and before.ownership.keeps_pods and "template" not in changed_fields(self.old, new):
+        same_size = [part.times(1) for part in before.parts] == [part.times(1) for part in after.parts]
+        if before.ownership.keeps_pods and same_size and not self.changes_template:
             after = replace(after, ownership=replace(after.ownership, keeps_pods=True))
         return before, after
 
@@ -83,7 +93,17 @@ def applied(namespace: str, body: Json, old: Json | None) -> Change:
     kept = {name: old["spec"][name] for name in ("replicas", "selector") if name in old["spec"]}
     meta = body["metadata"] | {"annotations": old["metadata"].get("annotations")}
     spec = kept | (body.get("spec") or {})
-    return Change(namespace, body | {"metadata": meta, "spec": spec, "status": old.get("status") or {}}, old)
+    new = body | {"metadata": meta, "spec": spec, "status": old.get("status") or {}}
+    return Change(namespace, new, old, typed=True)
+
+
+def _within(typed: object, stored: object) -> bool:
+    """Equal, apart from fields that only `stored` has."""
+    if isinstance(typed, dict) and isinstance(stored, dict):
+        return all(_within(value, stored.get(name)) for name, value in typed.items())
+    if isinstance(typed, list) and isinstance(stored, list):
+        return len(typed) == len(stored) and all(map(_within, typed, stored))
+    return typed is None or str(typed) == str(stored) or not (typed or stored)
 
 
 def _replicas(scale: Json) -> int:

@@ -55,8 +55,9 @@ def judge(change: Change, books: Books, defaults: Defaults, now: float) -> Verdi
                 yield from ((lines[key], needed.get(key, 0)) for key in grown)
 
     obstacles = list(_obstacles(after, books))
-    # A workload that could create no pod had no reservation, so its repair asks for everything.
-    repaired = not obstacles and any(_obstacles(before, books))
+    # A workload that never got a pod had no reservation, so its repair asks for everything.
+    podless = all(part.traits is None for part in own)
+    repaired = podless and not obstacles and any(_obstacles(before, books))
     asked = list(asks(after.parts, () if repaired else before.parts))
     refusal, cautions = _shortages(asked, held=own), []
     if after.scheduled and refusal:
@@ -107,8 +108,7 @@ def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[O
     """Each with the demand that has been warned of already."""
     for outlook in after.outlooks:
         yield outlook, before.outlooks[0].parts if before.outlooks else ()
-    rolls = change.old and change.old["spec"].get("template") != change.new["spec"].get("template")
-    if after.must_surge and rolls and any(part.count for part in before.parts):
+    if after.must_surge and change.changes_template and any(part.count for part in before.parts):
         when = "during its rollout, which must add a pod before it removes one"
         # The first step adds a new pod to the old ones, and the last has one old pod left.
         yield Outlook(when, [*before.parts, *(part.times(1) for part in after.parts)]), ()

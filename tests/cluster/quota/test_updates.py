@@ -1,5 +1,7 @@
 """Only growth is checked, and only where someone asked for it."""
 
+import json
+
 import pytest
 
 from tests.support import build
@@ -106,6 +108,9 @@ def test_a_scale_up_needs_its_missing_pods_whatever_size_the_others_have_now(wor
     status = {"hard": {"requests.cpu": str(used + 3)}, "used": {"requests.cpu": str(used)}}
     eventually(lambda: kube.get("ResourceQuota", "team")["status"] == status)
 
+    for replicas, code in ((4, 1), (3, 0)):
+        typed = json.dumps({"apiVersion": "apps/v1", **deployment("web", replicas, "2")})
+        assert world.cli("quota", "-n", world.namespace, "-f", "-", stdin=typed).returncode == code
     with pytest.raises(Refused, match=r"needs 4 more requests.cpu; quota team has 3 available"):
         kube.patch("Deployment", "web", {"spec": {"replicas": 4}})
     kube.patch("Deployment", "web", {"spec": {"replicas": 3}})

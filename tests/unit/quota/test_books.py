@@ -265,3 +265,11 @@ def test_the_edit_that_lets_a_workload_create_pods_is_checked_in_full(cpu, fits)
     verdict = judge(Change("ml", repaired, deployment("web", 8)), books, NONE, T0)
 
     assert bool(verdict.entry) == fits != bool(verdict.refusal)
+
+
+def test_a_running_workload_may_shrink_in_the_edit_that_repairs_it():
+    full = parse_quota(quota({"cpu": 4, "memory": "1Ti"}) | {"status": {"used": {"cpu": "4"}}})
+    live = pods(4, "ReplicaSet", "web-h", labels={"pod-template-hash": "h"})
+    repaired = build.deployment("web", 6, requests={"cpu": "1", "memory": "1Gi"})
+    books = Books([full], (), Census(live, complete=True))
+    assert not judge(Change("ml", repaired, deployment("web", 10)), books, NONE, T0).refusal
