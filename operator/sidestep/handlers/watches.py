@@ -127,10 +127,12 @@ class Watches:
         mirror = self._mirror(response)
         if mirror and response.status == 200:
             mirror.heard_at = time.monotonic()
+            self._runtime.store.unserved.discard(mirror.source.kind)
         elif mirror and response.status == 410 and "continue" in response.url.query:
             # kopf would stop on the 410; on this error it lists again.
             raise aiohttp.ClientPayloadError("the listing expired")
         elif mirror and response.status == 404:
+            self._runtime.store.unserved.add(mirror.source.kind)
             # kopf would stop on this too, but a CRD that was deleted is often applied again at once.
             raise aiohttp.ClientConnectionError(
                 f"{mirror.source.resource} is not served; is its CRD missing?"

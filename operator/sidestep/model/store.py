@@ -45,6 +45,8 @@ class Store:
         # The operator's `--mode`, and the end of a pause (0 for none, infinity for an open-ended one).
         self.mode = mode
         self.paused_until = 0.0
+        # The record types whose CRD has been deleted.
+        self.unserved: set[type[Record]] = set()
 
         # Finished pods hold nothing, so the indexes by node and by volume claim leave them out.
         self.pods_on_node = self.pods.index(lambda p: (p.node,) if p.node and not p.finished else ())
@@ -87,6 +89,8 @@ class Store:
         """The strongest mode allowed anywhere, and what sets it."""
         paused = Mode.OBSERVE if self.paused_until > now else Mode.ENFORCE
         limits = [(paused, "a pause"), (self.mode, "--mode"), (self.defaults.mode, "the policy default")]
+        if Policy in self.unserved:  # Whatever limits the policies set have gone with it.
+            limits.append((Mode.OBSERVE, "the missing SidestepPolicy CRD"))
         return min(limits, key=lambda limit: limit[0])
 
     def about_nodes(self, question: Hashable, work_out: Callable[[], T]) -> T:

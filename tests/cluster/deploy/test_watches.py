@@ -5,7 +5,7 @@ import yaml
 from sidestep.model.names import HOSTNAME_LABEL as HOSTNAME
 from tests.support import build
 from tests.support.kube import eventually
-from tests.support.steering import GATE, LIKES_N0, avoided, running
+from tests.support.steering import GATE, LIKES_N0, avoided, reason, running, steered_off
 from tests.support.webhook import answered
 from tests.support.world import HOME, ROOT, installed_lab, metric, token_of, world_in
 
@@ -85,6 +85,16 @@ def test_a_crd_that_is_deleted_and_applied_again_is_watched_again():
         eventually(lambda: avoided(kube) == ["n0"])
         kube.delete("Detour")
         eventually(lambda: not metric(operator, "sidestep_store_objects", resource="detours"))
+
+        # A policy that only observed may have gone with its CRD.
+        kube.delete("CustomResourceDefinition", "sidesteppolicies.sidestep.dev")
+        eventually(lambda: "sidesteppolicies.sidestep.dev is not served" in operator.log.read_text())
+        group = {**build.STEER, "sidestep.dev/group": "ci"}
+        kube.create(build.pod("first", group, affinity=LIKES_N0))
+        eventually(lambda: reason(kube, "Steering") == "Observe")
+        assert not steered_off(kube.create(build.pod("next", group), dryRun="All"))
+        kube.create(yaml.safe_load((ROOT / "crds/sidesteppolicies.yaml").read_text()))
+        eventually(lambda: steered_off(kube.create(build.pod("next", group), dryRun="All")))
 
 
 BROKEN_WATCH = """
