@@ -21,7 +21,7 @@ from sidestep.model.policy import Policy
 from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.steering.block import Block
-from sidestep.steering.evictions import NOT_EVICTED
+from sidestep.steering.evictions import NOT_EVICTED, REFUSED
 from sidestep.steering.snapshot import Member, Snapshot
 
 
@@ -54,7 +54,7 @@ def _stored_refusal(detour: Detour, pods: list[Pod]) -> dict[str, tuple[Block, f
     return {
         pod.uid: (Block(c.reason, c.message.partition(NOT_EVICTED)[2].rstrip(".")), 0.0)
         for c in detour.conditions
-        if c.reason in ("RateLimited", "EvictionRefused")
+        if c.reason in ("RateLimited", REFUSED)
         for pod in pods
     }
 

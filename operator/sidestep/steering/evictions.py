@@ -10,17 +10,19 @@ from sidestep.model.pod import Pod
 from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.steering import jobs
-from sidestep.steering.avoidance import choose, is_current
+from sidestep.steering.avoidance import Avoidance, choose, is_current
 from sidestep.steering.block import Block
 from sidestep.steering.brakes import revision_brake
 from sidestep.steering.eligibility import eligible_nodes
 from sidestep.steering.learning import SETTLE
 from sidestep.steering.reach import reach_of
 from sidestep.steering.replacement import irreplaceable
+from sidestep.steering.room import has_room
 from sidestep.steering.snapshot import Member, Snapshot
 from sidestep.steering.subject import came_gated
 
 STUCK, STRANDED = "stuck", "stranded"
+REFUSED = "EvictionRefused"
 # `explain` reads a refusal back from the stored condition, after these words.
 NOT_EVICTED = "is not evicted: "
 # After a replacement has come unsteered, how long until another eviction is tried.
@@ -55,11 +57,17 @@ class Eviction(NamedTuple):
 
 
 def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: float) -> list[Eviction]:
-    """In the order given, since each that goes ahead takes room from the next."""
+    """Each that goes ahead takes room from the next, so those that the API server has refused come last."""
+
+    def refused(found: Member) -> bool:
+        block, _ = snapshot.refused.get(found.pod.uid, (None, 0.0))
+        return block is not None and block.reason == REFUSED
+
     result, ahead = [], 0
-    for found in stuck:
-        result.append(_stuck(found, ahead, detour, snapshot, now))
-        ahead += not result[-1].block
+    for found in sorted(stuck, key=refused):
+        eviction = _stuck(found, ahead, detour, snapshot, now)
+        ahead += not eviction.block
+        result.append(eviction._replace(block=eviction.block or _mode(found)))
     return result
 
 
@@ -73,7 +81,6 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
         or snapshot.brake
         or _unsteered(pod, detour, snapshot, now)
         or _would_not_move(found, ahead, detour, snapshot.store, now)
-        or _mode(found)
     )
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
@@ -162,10 +169,23 @@ def _would_not_move(found: Member, ahead: int, detour: Detour, store: Store, now
     if pod.node not in avoidance.required:
         why = f"its replacement could not be kept off {pod.node}, because {avoidance.why}"
         return Block("WouldNotMove", why)
+    return _would_hop(pod, avoidance, store)
+
+
+def _would_hop(pod: Pod, avoidance: Avoidance, store: Store) -> Block | None:
+    """The scheduler falls back on a node that the pod is only asked to avoid."""
     avoided = {*avoidance.required, *avoidance.preferred}
-    if avoided.issuperset(eligible_nodes(pod, reach_of(pod, sorted(avoided), store), store)):
-        return Block("NoBetterNode", "its workload has failed on every other eligible node too")
-    return None
+    reach = reach_of(pod, sorted(avoided), store)
+    eligible = eligible_nodes(pod, reach, store)
+    if not any(name in eligible for name in avoidance.preferred):
+        return None
+    if (
+        not avoided.issuperset(eligible)
+        if store.partial
+        else has_room(pod, 1, reach, eligible, avoided, store)
+    ):
+        return None
+    return Block("NoBetterNode", "its workload has failed on every other node that has room for it")
 
 
 def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:

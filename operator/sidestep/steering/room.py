@@ -15,7 +15,9 @@ def places_needed(pod: Pod, subject: Subject, store: Store) -> int:
     siblings = store.pods_by_controller[pod.controller.uid] if pod.controller else ()
     if not pod.controller and subject.workload.kind == GROUP_KIND:
         siblings = store.pods_by_group[pod.namespace, subject.workload.name]
-    bound = [bool(other.node) for other in siblings if other.live and other.uid != pod.uid]
+    # A StatefulSet makes a pod's replacement only once the pod is gone.
+    returns = pod.controller is not None and pod.controller.is_a("apps", "StatefulSet")
+    bound = [p.live and bool(p.node) for p in siblings if (p.live or returns) and p.uid != pod.uid]
     job = subject.chain[0].job if subject.chain else None
     return max(1 + len(bound), job.parallelism if job else 0) - sum(bound)
 

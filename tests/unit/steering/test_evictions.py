@@ -6,6 +6,7 @@ from sidestep.cluster.turns import Turns
 from sidestep.model import names
 from sidestep.model.containers import Trouble
 from sidestep.model.exclusions import Exclusions
+from sidestep.model.owner import parse_owner
 from sidestep.model.quantity import ONE
 from sidestep.steering.block import Block
 from sidestep.steering.brakes import namespace_brake
@@ -242,8 +243,41 @@ def test_pods_that_could_preempt_do_not_all_count_on_the_same_room():
     assert scene.step(0.2).due(scene.now)
 
 
-def test_a_pod_does_not_hop_between_nodes_that_have_all_failed():
-    scene = Scene(2)
+def room_for_one(**options):
+    scene = Scene(2, **options)
+    scene.running("n1", namespace="other", controller=None, requests={"cpu": 3 * ONE})
+    return scene, [scene.stuck("n0", name=name, priority=100) for name in "ab"]
+
+
+def test_a_stateful_sets_pod_keeps_its_room_while_it_terminates():
+    scene, (first, _) = room_for_one(kind="StatefulSet")
+    assert scene.verdicts() == ["evict", "WouldNotMove"]
+    scene.store.pods.put(replace(first, deleted_at=scene.now))
+    assert scene.verdicts() == ["WouldNotMove"]
+
+
+def test_observe_shares_out_the_room_as_enforce_would():
+    scene, _ = room_for_one(mode="observe")
+    assert scene.verdicts() == ["Observe", "WouldNotMove"]
+
+
+def test_a_refused_eviction_leaves_the_room_to_the_next_pod():
+    scene, (first, _) = room_for_one()
+    refused = {first.uid: (Block("EvictionRefused", "no"), scene.now + 200)}
+    assert scene.verdicts(refused=refused) == ["WouldNotMove", "evict"]
+
+
+def test_a_job_runs_no_more_pods_at_once_than_it_has_left():
+    status = {"succeeded": 3, "failedIndexes": "0-3,5"}
+    body = {"metadata": {}, "spec": {"completions": 10, "parallelism": 10}, "status": status}
+    assert parse_owner(Scene(job={}).owner.ref, body).job.parallelism == 2
+
+
+@pytest.mark.parametrize("full_nodes", [0, 1])
+def test_a_pod_does_not_hop_between_nodes_that_have_all_failed(full_nodes):
+    scene = Scene(2 + full_nodes)
+    if full_nodes:
+        scene.running("n2", namespace="other", controller=None, requests={"cpu": 4 * ONE})
     first = scene.stuck("n0")
     assert scene.verdicts() == ["evict"]
     scene.store.pods.remove(first.uid)

@@ -14,7 +14,7 @@ from sidestep.model.pod import parse_pod
 from sidestep.model.record import Json
 from sidestep.steering import jobs
 from sidestep.steering.block import Block
-from sidestep.steering.evictions import Eviction
+from sidestep.steering.evictions import REFUSED, Eviction
 from sidestep.steering.gates import Adjustment
 from sidestep.steering.patches import gated_patch, label_rule
 
@@ -78,7 +78,7 @@ class Actions:
                 raise
             if not error.overtaken:
                 self.refused[pod.uid] = (
-                    Block("EvictionRefused", f"the API server refused: {error}"),
+                    Block(REFUSED, f"the API server refused: {error}"),
                     time.time() + 30,
                 )
             done = False
