@@ -12,6 +12,7 @@ class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
 
     limit: int = 6
     limit_per_index: int | None = None
+    # The most pods that it may still run at once.
     parallelism: int = 1
     failed: int = 0
     uncounted: int = 0

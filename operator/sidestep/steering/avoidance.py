@@ -87,9 +87,7 @@ def choose(
         needed = ahead + places_needed(pod, subject, store)
         if not has_room(pod, needed, reach, eligible, {*keeping, *added}, store):
             whom = f"{needed} pods" if needed > 1 else "it"
-            added, why = (
-                [],
-                f"the other eligible nodes are not known to have room for {whom}, and {need_room}",
-            )
+            why = f"the other eligible nodes are not known to have room for {whom}, and {need_room}"
+            added = []
     required = set(added)
     return Avoidance((*keeping, *added), tuple(name for name in fresh if name not in required), why)

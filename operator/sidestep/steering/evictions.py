@@ -73,6 +73,7 @@ def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: 
 
 def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: float) -> Eviction:
     pod, subject, evidence = found
+    need_room = _need_room(found, snapshot.store)
     block = (
         (Block("PodHasRun", "something in it has run") if pod.started_at else None)
         or irreplaceable(pod, subject, snapshot.store)
@@ -80,11 +81,11 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
         or revision_brake(pod, detour, snapshot)
         or snapshot.brake
         or _unsteered(pod, detour, snapshot, now)
-        or _would_not_move(found, ahead, detour, snapshot.store, now)
+        or _would_not_move(found, need_room, ahead, detour, snapshot.store, now)
     )
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
-    if _need_room(found, snapshot.store):
+    if need_room:
         # The replacements of the last evictions take their room first.
         settled = max(settled, detour.last_eviction_at + SETTLE)
     return Eviction(found, STUCK, why, block, max(settled, evidence.due if evidence else 0.0))
@@ -163,13 +164,15 @@ def _need_room(found: Member, store: Store) -> str:
     return "it could not be replaced again" if irreplaceable(pod, subject, store, already_spent=1) else ""
 
 
-def _would_not_move(found: Member, ahead: int, detour: Detour, store: Store, now: float) -> Block | None:
+def _would_not_move(
+    found: Member, need_room: str, ahead: int, detour: Detour, store: Store, now: float
+) -> Block | None:
     pod, subject, _ = found
-    avoidance = choose(pod, subject, detour, store, now, need_room=_need_room(found, store), ahead=ahead)
+    avoidance = choose(pod, subject, detour, store, now, need_room=need_room, ahead=ahead)
     if pod.node not in avoidance.required:
         why = f"its replacement could not be kept off {pod.node}, because {avoidance.why}"
         return Block("WouldNotMove", why)
-    return _would_hop(pod, avoidance, store)
+    return _would_hop(pod, avoidance, store) if avoidance.preferred else None
 
 
 def _would_hop(pod: Pod, avoidance: Avoidance, store: Store) -> Block | None:
@@ -179,11 +182,11 @@ def _would_hop(pod: Pod, avoidance: Avoidance, store: Store) -> Block | None:
     eligible = eligible_nodes(pod, reach, store)
     if not any(name in eligible for name in avoidance.preferred):
         return None
-    if (
-        not avoided.issuperset(eligible)
-        if store.partial
-        else has_room(pod, 1, reach, eligible, avoided, store)
-    ):
+    if store.partial:  # Room is not known, so any other node will do.
+        way_out = not avoided.issuperset(eligible)
+    else:
+        way_out = has_room(pod, 1, reach, eligible, avoided, store)
+    if way_out:
         return None
     return Block("NoBetterNode", "its workload has failed on every other node that has room for it")
 

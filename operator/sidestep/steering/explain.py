@@ -71,16 +71,18 @@ def _common(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
     records = [f"{record.name}: {_record(record, now)}" for record in (*detour.nodes, *detour.ended)]
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
     if snapshot.store.nodes and detour.avoided(now) and sample.steerable:
-        avoidance = choose(sample.pod, subject, detour, snapshot.store, now)
-        outlook = f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."
-        if not snapshot.reaches(sample.pod):
-            outlook = (
-                f"Will not be steered: no webhook of ours sees it, and it lacks the gate {names.STEER_GATE}."
-            )
-        result["Its next pod"] = [outlook]
+        result["Its next pod"] = [_next_pod(sample, snapshot, now)]
     if detour.avoided(now) or detour.backoffs:
         result["The operator last noted"] = stored_conditions(detour)
     return result
+
+
+def _next_pod(sample: Member, snapshot: Snapshot, now: float) -> str:
+    pod, subject, _ = sample
+    if not snapshot.reaches(pod):
+        return f"Will not be steered: no webhook of ours sees it, and it lacks the gate {names.STEER_GATE}."
+    avoidance = choose(pod, subject, snapshot.detour, snapshot.store, now)
+    return f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."
 
 
 def _opt_in(subject: Subject) -> list[str]:

@@ -25,9 +25,8 @@ def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
     """With `nodeMatch: Label`, a node whose label has not come in time is named by its hostname after all."""
     if not (detour and store.defaults.match_by_label):
         return lambda name: False
-    new = {record.name for record in detour.nodes if now - record.since < _LABEL_ARRIVES_WITHIN}
-    if labels_forbidden(store):
-        new.clear()
+    to_be_labelled = () if labels_forbidden(store) else detour.nodes
+    new = {record.name for record in to_be_labelled if now - record.since < _LABEL_ARRIVES_WITHIN}
 
     def by_label(name: str) -> bool:
         node = store.nodes.named("", name)
