@@ -38,8 +38,10 @@ class Change(msgspec.Struct, frozen=True):
     @property
     def may_be_autoscaling(self) -> bool:
         """An autoscaler that is, or acts through, the workload's controller reaches us as a plain update."""
-        if self.scaled or not (self.old and controller_kind(self.new)):
-            return self.scaled
+        if self.scaled:
+            return True
+        if not (self.old and controller_kind(self.new)):
+            return False
         return self.key[0] == "ReplicaSet" or changed_fields(self.old, self.new) == {"replicas"}
 
     @property
@@ -61,10 +63,13 @@ class Change(msgspec.Struct, frozen=True):
             before = Demand()
         after = demand_of(new, defaults)
         # The controller has not seen the new generation, so only the old one's status can tell.
-        same_size = [part.times(1) for part in before.parts] == [part.times(1) for part in after.parts]
-        if before.ownership.keeps_pods and same_size and not self.changes_template:
+        if before.ownership.keeps_pods and not self.changes_template and _same_size(before, after):
             after = replace(after, ownership=replace(after.ownership, keeps_pods=True))
         return before, after
+
+
+def _same_size(before: Demand, after: Demand) -> bool:
+    return [part.times(1) for part in before.parts] == [part.times(1) for part in after.parts]
 
 
 def written(request: Json) -> Change | None:
