@@ -58,19 +58,19 @@ async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, st
         loops = asyncio.create_task(_run_loops(runtime))
         watching = asyncio.create_task(watches.run(started=lambda: _stop_on_signals(stop)))
         last.push_async_callback(_cancel, watching)
-        ends: list[asyncio.Future[Any]] = [stopped, watching, watches.failure]
+        watching.add_done_callback(watches.on_end)
+        ends: list[asyncio.Future[Any]] = [stopped, watches.failure]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         log.info("Stopping")
         await _cancel(loops)
         await runtime.lease.release()
-        if watches.failure.done() or watching.done():
-            cause = watches.failure.result() if watches.failure.done() else watching.exception()
-            raise SidestepError(f"the watches have stopped: {cause!r}")
+        if watches.failure.done():
+            raise SidestepError(f"the watches have stopped: {watches.failure.result()!r}")
         await asyncio.sleep(runtime.options.shutdown_delay)
 
 
 def _stop_on_signals(stop: asyncio.Event) -> None:
-    with contextlib.suppress(NotImplementedError):  # Windows
+    with contextlib.suppress(NotImplementedError):  # asyncio has no signal handlers on Windows.
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
 

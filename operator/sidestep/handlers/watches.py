@@ -59,11 +59,12 @@ class Watches:
             identity=cast(Any, self._runtime.lease.identity),
         )
         for task in tasks:
-            task.add_done_callback(self._on_end)
+            task.add_done_callback(self.on_end)
         started()
         await kopf.run_tasks(tasks, ignored=earlier)
 
-    def _on_end(self, task: asyncio.Task[object]) -> None:
+    def on_end(self, task: asyncio.Task[object]) -> None:
+        """For the task of `run`, and each of kopf's: the first to end gives the cause."""
         if not self.failure.done():
             self.failure.set_result(None if task.cancelled() else task.exception())
 
