@@ -79,8 +79,12 @@ class Credentials:
         request.server_hostname = self._config.tls_server_name
         response = await send(request)
         if response.status == 401:
-            self._loaded_at = min(self._loaded_at, time.monotonic() - _REFRESH_SECONDS + 1)
+            self.refused()
         return response
+
+    def refused(self) -> None:
+        """After a 401, requests read the token again within a second."""
+        self._loaded_at = min(self._loaded_at, time.monotonic() - _REFRESH_SECONDS + 1)
 
     async def _refresh(self) -> None:
         async with self._lock:

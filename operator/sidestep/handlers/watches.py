@@ -25,8 +25,9 @@ from sidestep.model.record import Json
 class Watches:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        # Set as soon as kopf gives up. `run` may then hang, waiting for watches that kopf has logged out.
+        # Set as soon as kopf gives up, which is before `run` ends.
         self.failure: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
+        self._readers: dict[Mirror, asyncio.Task[Any]] = {}
         only = runtime.options.watch_namespace
         self._mirrors = {
             source.resource.path(namespace): Mirror(source, runtime.store, namespace)
@@ -65,8 +66,14 @@ class Watches:
 
     def on_end(self, task: asyncio.Task[object]) -> None:
         """For the task of `run`, and each of kopf's: the first to end gives the cause."""
-        if not self.failure.done():
-            self.failure.set_result(None if task.cancelled() else task.exception())
+        if self.failure.done():
+            return
+        self.failure.set_result(None if task.cancelled() else task.exception())
+        if self.failure.result():
+            # kopf leaves the other watches running. Cancelled along with all other tasks, as the process
+            # exits, they can swallow the cancellation and keep it alive.
+            for reader in self._readers.values():
+                reader.cancel()
 
     def _settings(self) -> kopf.OperatorSettings:
         settings = kopf.OperatorSettings()
@@ -110,6 +117,9 @@ class Watches:
         class Response(aiohttp.ClientResponse):
             async def start(self, connection: Any) -> aiohttp.ClientResponse:
                 await super().start(connection)
+                if connection.closed and not self.content.is_eof():
+                    # Reading on would raise a RuntimeError, which stops kopf.
+                    raise aiohttp.ClientConnectionError("closed as the answer began")
                 watches._on_headers(self)
                 return self
 
@@ -117,7 +127,7 @@ class Watches:
                 return await watches._on_body(self)
 
         credentials = self._runtime.client.credentials
-        # kopf closes the session after a 401, so each login makes a new one.
+        # kopf closes the session before it logs in again, so each login makes a new one.
         return kopf.AiohttpSession(server=credentials.server, aiohttp_session=credentials.session(Response))
 
     def _mirror(self, response: aiohttp.ClientResponse) -> Mirror | None:
@@ -126,9 +136,15 @@ class Watches:
 
     def _on_headers(self, response: aiohttp.ClientResponse) -> None:
         mirror = self._mirror(response)
+        if mirror and (task := asyncio.current_task()):
+            self._readers[mirror] = task
         if mirror and response.status == 200:
             mirror.heard_at = time.monotonic()
             self._runtime.store.unserved.discard(mirror.source.kind)
+        elif response.status == 401:
+            self._runtime.client.credentials.refused()
+            # kopf would cut every watch and log in again without a pause; on this error it backs off.
+            raise aiohttp.ClientConnectionError("the cluster does not accept these credentials")
         elif mirror and response.status == 410 and "continue" in response.url.query:
             # kopf would stop on the 410; on this error it lists again.
             raise aiohttp.ClientPayloadError("the listing expired")

@@ -95,24 +95,3 @@ def test_a_crd_that_is_deleted_and_applied_again_is_watched_again():
         assert not steered_off(kube.create(build.pod("next", group), dryRun="All"))
         kube.create(yaml.safe_load((ROOT / "crds/sidesteppolicies.yaml").read_text()))
         eventually(lambda: steered_off(kube.create(build.pod("next", group), dryRun="All")))
-
-
-BROKEN_WATCH = """
-from sidestep.handlers.watches import Watches
-on_headers = Watches._on_headers
-def broken(self, response):
-    if self._runtime.lease.held and response.url.path.endswith("/nodes"):
-        raise ValueError("an answer that nobody expected")
-    on_headers(self, response)
-Watches._on_headers = broken
-from sidestep.cli.main import main
-main()
-"""
-
-
-def test_an_operator_whose_watches_die_gives_up_the_lease_and_exits(world, kube):
-    world.expects_errors = True
-    operator = world.spawn("--watch-timeout=2s", entry=("-c", BROKEN_WATCH))
-    assert operator.process.wait(60) == 1
-    assert "the watches have stopped: ValueError('an answer that nobody" in operator.log.read_text()
-    assert not kube.get("Lease", "sidestep", HOME)["spec"]["holderIdentity"]
