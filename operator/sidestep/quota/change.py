@@ -44,12 +44,12 @@ class Change(msgspec.Struct, frozen=True):
             return False
         return self.key[0] == "ReplicaSet" or changed_fields(self.old, self.new) == {"replicas"}
 
-    @property
-    def changes_template(self) -> bool:
+    def replaces_pods(self, before: Demand, after: Demand) -> bool:
+        """A file that leaves a field out may be removing it, which shows only in the size."""
         if not self.old:
             return False
-        before, after = (body["spec"].get("template") for body in (self.old, self.new))
-        return not _within(after, before) if self.typed else after != before
+        old, new = (body["spec"].get("template") for body in (self.old, self.new))
+        return not ((_within(new, old) if self.typed else new == old) and _same_size(before, after))
 
     def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
         """Before and after. Raises FieldError if the new one cannot be read."""
@@ -63,7 +63,7 @@ class Change(msgspec.Struct, frozen=True):
             before = Demand()
         after = demand_of(new, defaults)
         # The controller has not seen the new generation, so only the old one's status can tell.
-        if before.ownership.keeps_pods and not self.changes_template and _same_size(before, after):
+        if before.ownership.keeps_pods and not self.replaces_pods(before, after):
             after = replace(after, ownership=replace(after.ownership, keeps_pods=True))
         return before, after
 

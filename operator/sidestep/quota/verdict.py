@@ -108,7 +108,7 @@ def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[O
     """Each with the demand that has been warned of already."""
     for outlook in after.outlooks:
         yield outlook, before.outlooks[0].parts if before.outlooks else ()
-    if after.must_surge and change.changes_template and any(part.count for part in before.parts):
+    if after.must_surge and any(part.count for part in before.parts) and change.replaces_pods(before, after):
         when = "during its rollout, which must add a pod before it removes one"
         # The first step adds a new pod to the old ones, and the last has one old pod left.
         yield Outlook(when, [*before.parts, *(part.times(1) for part in after.parts)]), ()

@@ -1,5 +1,7 @@
 """Room, reservations and their ends, on an injected clock."""
 
+import copy
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -273,3 +275,16 @@ def test_a_running_workload_may_shrink_in_the_edit_that_repairs_it():
     repaired = build.deployment("web", 6, requests={"cpu": "1", "memory": "1Gi"})
     books = Books([full], (), Census(live, complete=True))
     assert not judge(Change("ml", repaired, deployment("web", 10)), books, NONE, T0).refusal
+
+
+def test_a_file_that_grows_the_pods_by_leaving_a_field_out_is_a_rollout():
+    def web(**resources):
+        body = copy.deepcopy(deployment("web", 2))
+        body["spec"]["template"]["spec"]["containers"][0]["resources"] = resources
+        return body
+
+    live = pods(2, "ReplicaSet", "web-h", labels={"pod-template-hash": "h"})
+    books = Books([team(4, used=2)], (), Census(live, complete=True))
+    old = stored(web(requests={"cpu": "1"}, limits={"cpu": "2"}))
+    [caution] = judge(applied("ml", web(limits={"cpu": "2"}), old), books, NONE, T0).cautions
+    assert "may not fit during its rollout" in caution
