@@ -57,14 +57,14 @@ class Eviction(NamedTuple):
 
 
 def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: float) -> list[Eviction]:
-    """Each that goes ahead takes room from the next, so those that the API server has refused come last."""
+    """Each that goes ahead takes room from the next, so those only observed, or refused before, come last."""
 
-    def refused(found: Member) -> bool:
+    def stays(found: Member) -> tuple[bool, bool]:
         block, _ = snapshot.refused.get(found.pod.uid, (None, 0.0))
-        return block is not None and block.reason == REFUSED
+        return found.subject.opt_in.mode != Mode.ENFORCE, block is not None and block.reason == REFUSED
 
     result, ahead = [], 0
-    for found in sorted(stuck, key=refused):
+    for found in sorted(stuck, key=stays):
         eviction = _stuck(found, ahead, detour, snapshot, now)
         ahead += not eviction.block
         result.append(eviction._replace(block=eviction.block or _mode(found)))
@@ -73,7 +73,6 @@ def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: 
 
 def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: float) -> Eviction:
     pod, subject, evidence = found
-    need_room = _need_room(found, snapshot.store)
     block = (
         (Block("PodHasRun", "something in it has run") if pod.started_at else None)
         or irreplaceable(pod, subject, snapshot.store)
@@ -81,11 +80,16 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
         or revision_brake(pod, detour, snapshot)
         or snapshot.brake
         or _unsteered(pod, detour, snapshot, now)
-        or _would_not_move(found, need_room, ahead, detour, snapshot.store, now)
     )
+    counts_on_room = False
+    if not block:
+        need_room = _need_room(found, snapshot.store)
+        avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead)
+        block = _would_not_move(pod, avoidance) or _would_hop(pod, avoidance, ahead, snapshot.store)
+        counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
-    if need_room:
+    if counts_on_room:
         # The replacements of the last evictions take their room first.
         settled = max(settled, detour.last_eviction_at + SETTLE)
     return Eviction(found, STUCK, why, block, max(settled, evidence.due if evidence else 0.0))
@@ -164,19 +168,16 @@ def _need_room(found: Member, store: Store) -> str:
     return "it could not be replaced again" if irreplaceable(pod, subject, store, already_spent=1) else ""
 
 
-def _would_not_move(
-    found: Member, need_room: str, ahead: int, detour: Detour, store: Store, now: float
-) -> Block | None:
-    pod, subject, _ = found
-    avoidance = choose(pod, subject, detour, store, now, need_room=need_room, ahead=ahead)
-    if pod.node not in avoidance.required:
-        why = f"its replacement could not be kept off {pod.node}, because {avoidance.why}"
-        return Block("WouldNotMove", why)
-    return _would_hop(pod, avoidance, store) if avoidance.preferred else None
+def _would_not_move(pod: Pod, avoidance: Avoidance) -> Block | None:
+    if pod.node in avoidance.required:
+        return None
+    return Block("WouldNotMove", f"its replacement could not be kept off {pod.node}, because {avoidance.why}")
 
 
-def _would_hop(pod: Pod, avoidance: Avoidance, store: Store) -> Block | None:
+def _would_hop(pod: Pod, avoidance: Avoidance, ahead: int, store: Store) -> Block | None:
     """The scheduler falls back on a node that the pod is only asked to avoid."""
+    if not avoidance.preferred:
+        return None
     avoided = {*avoidance.required, *avoidance.preferred}
     reach = reach_of(pod, sorted(avoided), store)
     eligible = eligible_nodes(pod, reach, store)
@@ -185,7 +186,7 @@ def _would_hop(pod: Pod, avoidance: Avoidance, store: Store) -> Block | None:
     if store.partial:  # Room is not known, so any other node will do.
         way_out = not avoided.issuperset(eligible)
     else:
-        way_out = has_room(pod, 1, reach, eligible, avoided, store)
+        way_out = has_room(pod, ahead + 1, reach, eligible, avoided, store)
     if way_out:
         return None
     return Block("NoBetterNode", "its workload has failed on every other node that has room for it")

@@ -261,6 +261,13 @@ def test_observe_shares_out_the_room_as_enforce_would():
     assert scene.verdicts() == ["Observe", "WouldNotMove"]
 
 
+def test_a_pod_that_is_only_observed_leaves_the_room_to_one_that_may_move():
+    scene, (first, _) = room_for_one()
+    scene.store.pods.put(replace(first, annotations={names.STEERING: "observe"}))
+    scene.verdicts()
+    assert [eviction.member.pod.name for eviction in scene.step().due(scene.now)] == ["b"]
+
+
 def test_a_refused_eviction_leaves_the_room_to_the_next_pod():
     scene, (first, _) = room_for_one()
     refused = {first.uid: (Block("EvictionRefused", "no"), scene.now + 200)}
@@ -285,6 +292,22 @@ def test_a_pod_does_not_hop_between_nodes_that_have_all_failed(full_nodes):
     assert scene.verdicts() == ["NoBetterNode"]
     assert scene.verdicts() == ["evict"]
     assert scene.avoided == ["n1"]
+
+
+def test_no_more_pods_move_than_fit_on_the_nodes_that_have_not_failed():
+    scene = Scene(3)
+    scene.running("n2", namespace="other", controller=None, requests={"cpu": 3 * ONE})
+    first = scene.stuck("n0")
+    scene.verdicts()
+    scene.store.pods.remove(first.uid)
+    moved, *_ = [scene.stuck("n1") for _ in range(3)]
+    assert scene.verdicts() == ["evict", "NoBetterNode", "NoBetterNode"]
+
+    scene.store.pods.remove(moved.uid)
+    scene.detour = replace(scene.detour, last_eviction_at=scene.now)
+    assert not scene.step(0.1).due(scene.now)
+    scene.pod("n2")
+    assert [eviction.block.reason for eviction in scene.step(3).evictions] == ["NoBetterNode"] * 2
 
 
 def test_a_rejection_that_a_users_rule_matches_still_backs_off():
