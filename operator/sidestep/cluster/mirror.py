@@ -1,5 +1,6 @@
 """Keeps one table of the Store equal to the cluster, from lists and watch events."""
 
+import asyncio
 import time
 
 from sidestep.cluster.metrics import LISTINGS, OBJECTS, WATCH_AGE
@@ -46,5 +47,7 @@ class Mirror:
         if int(meta["resourceVersion"]) > self._listed_version:
             # A deletion carries the last state, which may be all that is ever seen of a failure.
             self.source.put(self._store, body)
-        if kind == "DELETED":
+        if kind == "DELETED" and self.source.lingers:
+            asyncio.get_running_loop().call_later(self.source.lingers, self._table.remove, meta["uid"])
+        elif kind == "DELETED":
             self._table.remove(meta["uid"])

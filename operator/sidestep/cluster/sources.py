@@ -36,6 +36,8 @@ class Source:
     # Returns None for an object that is of no interest.
     parse: Callable[[Json], Record | None]
     fields: str = ""
+    # For how many seconds a deleted object stays in the Store.
+    lingers: float = 0
 
     def put(self, store: Store, body: Json) -> None:
         try:
@@ -63,7 +65,8 @@ NAMESPACES = Source(resources.NAMESPACES, Namespace, parse_namespace)
 NODES = Source(resources.NODES, Node, parse_node)
 PODS = Source(resources.PODS, Pod, parse_pod)
 EVENTS = Source(resources.EVENTS, PodEvent, parse_event, _EVENT_FIELDS)
-POLICIES = Source(resources.POLICIES, Policy, parse_policy)
+# Deleting a CRD deletes its objects first. A policy's limits must hold until the CRD is seen to be gone.
+POLICIES = Source(resources.POLICIES, Policy, parse_policy, lingers=10)
 DETOURS = Source(resources.DETOURS, Detour, parse_detour)
 STORAGE = (
     Source(resources.VOLUME_CLAIMS, VolumeClaim, parse_volume_claim),

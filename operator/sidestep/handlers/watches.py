@@ -19,6 +19,7 @@ from sidestep.cluster.client import PAGE_SIZE
 from sidestep.cluster.mirror import Mirror
 from sidestep.cluster.resources import Resource
 from sidestep.handlers.runtime import Runtime
+from sidestep.handlers.watch_stream import WatchStream
 from sidestep.model.record import Json
 
 
@@ -141,6 +142,8 @@ class Watches:
         if mirror and response.status == 200:
             mirror.heard_at = time.monotonic()
             self._runtime.store.unserved.discard(mirror.source.kind)
+            if "watch" in response.url.query:
+                response.content = cast(Any, WatchStream(response.content, str(mirror.source.resource)))
         elif response.status == 401:
             self._runtime.client.credentials.refused()
             # kopf would cut every watch and log in again without a pause; on this error it backs off.

@@ -1,4 +1,6 @@
+import base64
 import json
+import urllib.request
 
 import yaml
 
@@ -67,6 +69,22 @@ def test_a_renewed_token_is_picked_up(world, kube, tmp_path):
     eventually(lambda: metric(operator, "sidestep_leader") and held(operator)[1] == 1)
 
 
+def test_an_error_in_a_watch_leads_to_a_new_listing(world):
+    def etcd(verb, **fields):
+        body = json.dumps({name: base64.b64encode(value).decode() for name, value in fields.items()})
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.open(f"{world.lab.plane.etcd_url}/v3/kv/{verb}", body.encode()).close()
+
+    operator = world.operator(webhook=False)
+    # The API server ends a watch with an error when it cannot decode a change, as when etcd has no leader.
+    etcd("put", key=b"/registry/events/default/garbled", value=b"no object")
+    etcd("deleterange", key=b"/registry/events/default/garbled")
+
+    eventually(lambda: metric(operator, "sidestep_listings_total", resource="events") > 1)
+    assert "Listing events again, since its watch failed" in operator.log.read_text()
+    assert metric(operator, "sidestep_leader")
+
+
 def test_a_crd_that_is_deleted_and_applied_again_is_watched_again():
     with installed_lab() as lab, world_in(lab) as world:
         kube, name = world.kube, "detours.sidestep.dev"
@@ -86,12 +104,24 @@ def test_a_crd_that_is_deleted_and_applied_again_is_watched_again():
         kube.delete("Detour")
         eventually(lambda: not metric(operator, "sidestep_store_objects", resource="detours"))
 
-        # A policy that only observed may have gone with its CRD.
-        kube.delete("CustomResourceDefinition", "sidesteppolicies.sidestep.dev")
-        eventually(lambda: "sidesteppolicies.sidestep.dev is not served" in operator.log.read_text())
+
+def test_a_policy_that_only_observes_is_not_lifted_by_deleting_its_crd():
+    with installed_lab() as lab, world_in(lab) as world:
+        kube = world.kube
+        world.nodes(2, n0="reject")
+        kube.create({"kind": "SidestepPolicy", "metadata": {"name": "default"}, "spec": {"mode": "Observe"}})
+        operator = world.operator()
         group = {**build.STEER, "sidestep.dev/group": "ci"}
         kube.create(build.pod("first", group, affinity=LIKES_N0))
-        eventually(lambda: reason(kube, "Steering") == "Observe")
-        assert not steered_off(kube.create(build.pod("next", group), dryRun="All"))
+        eventually(lambda: reason(kube, "Steering") == "Observe" and avoided(kube) == ["n0"])
+
+        def gone_and_never_steered():
+            assert not steered_off(kube.create(build.pod("next", group), dryRun="All"))
+            missed = "sidesteppolicies.sidestep.dev is not served" in operator.log.read_text()
+            return missed and not metric(operator, "sidestep_store_objects", resource="sidesteppolicies")
+
+        kube.delete("CustomResourceDefinition", "sidesteppolicies.sidestep.dev")
+        eventually(gone_and_never_steered)
+        assert gone_and_never_steered()
         kube.create(yaml.safe_load((ROOT / "crds/sidesteppolicies.yaml").read_text()))
         eventually(lambda: steered_off(kube.create(build.pod("next", group), dryRun="All")))
