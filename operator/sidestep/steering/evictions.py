@@ -17,7 +17,7 @@ from sidestep.steering.eligibility import eligible_nodes
 from sidestep.steering.learning import SETTLE
 from sidestep.steering.reach import reach_of
 from sidestep.steering.replacement import irreplaceable
-from sidestep.steering.room import has_room
+from sidestep.steering.room import has_room, places_needed
 from sidestep.steering.snapshot import Member, Snapshot
 from sidestep.steering.subject import came_gated
 
@@ -85,7 +85,7 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
     if not block:
         need_room = _need_room(found, snapshot.store)
         avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead)
-        block = _would_not_move(pod, avoidance) or _would_hop(pod, avoidance, ahead, snapshot.store)
+        block = _would_not_move(pod, avoidance) or _would_hop(found, avoidance, ahead, snapshot.store)
         counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
@@ -174,10 +174,11 @@ def _would_not_move(pod: Pod, avoidance: Avoidance) -> Block | None:
     return Block("WouldNotMove", f"its replacement could not be kept off {pod.node}, because {avoidance.why}")
 
 
-def _would_hop(pod: Pod, avoidance: Avoidance, ahead: int, store: Store) -> Block | None:
+def _would_hop(found: Member, avoidance: Avoidance, ahead: int, store: Store) -> Block | None:
     """The scheduler falls back on a node that the pod is only asked to avoid."""
     if not avoidance.preferred:
         return None
+    pod, subject, _ = found
     avoided = {*avoidance.required, *avoidance.preferred}
     reach = reach_of(pod, sorted(avoided), store)
     eligible = eligible_nodes(pod, reach, store)
@@ -186,7 +187,7 @@ def _would_hop(pod: Pod, avoidance: Avoidance, ahead: int, store: Store) -> Bloc
     if store.partial:  # Room is not known, so any other node will do.
         way_out = not avoided.issuperset(eligible)
     else:
-        way_out = has_room(pod, ahead + 1, reach, eligible, avoided, store)
+        way_out = has_room(pod, ahead + places_needed(pod, subject, store), reach, eligible, avoided, store)
     if way_out:
         return None
     return Block("NoBetterNode", "its workload has failed on every other node that has room for it")

@@ -294,8 +294,9 @@ def test_a_pod_does_not_hop_between_nodes_that_have_all_failed(full_nodes):
     assert scene.avoided == ["n1"]
 
 
-def test_no_more_pods_move_than_fit_on_the_nodes_that_have_not_failed():
-    scene = Scene(3)
+@pytest.mark.parametrize("kind", ["ReplicaSet", "StatefulSet"])
+def test_no_more_pods_move_than_fit_on_the_nodes_that_have_not_failed(kind):
+    scene = Scene(3, kind)
     scene.running("n2", namespace="other", controller=None, requests={"cpu": 3 * ONE})
     first = scene.stuck("n0")
     scene.verdicts()
@@ -303,10 +304,11 @@ def test_no_more_pods_move_than_fit_on_the_nodes_that_have_not_failed():
     moved, *_ = [scene.stuck("n1") for _ in range(3)]
     assert scene.verdicts() == ["evict", "NoBetterNode", "NoBetterNode"]
 
-    scene.store.pods.remove(moved.uid)
+    scene.store.pods.put(replace(moved, deleted_at=scene.now))
     scene.detour = replace(scene.detour, last_eviction_at=scene.now)
     assert not scene.step(0.1).due(scene.now)
-    scene.pod("n2")
+    if kind == "ReplicaSet":
+        scene.pod()
     assert [eviction.block.reason for eviction in scene.step(3).evictions] == ["NoBetterNode"] * 2
 
 
