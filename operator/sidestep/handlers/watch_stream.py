@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from sidestep.model.record import clip
 
 log = logging.getLogger(__name__)
 
-_ERROR = b'{"type":"ERROR"'
+_ERROR = re.compile(rb'\n(\{"type":"ERROR".*)')
 _EXPIRED = b'"code":410'
 # The one error on which kopf lists again.
 _LIST_AGAIN = b'{"type":"ERROR","object":{"code":410}}\n'
@@ -33,12 +34,11 @@ class WatchStream:
         rest = b""
         async for chunk in self._content.iter_chunked(size):
             whole, end, rest = (rest + chunk).rpartition(b"\n")
-            # An error is a watch's last event.
-            last = whole.rfind(b"\n") + 1
-            if whole.startswith(_ERROR, last) and _EXPIRED not in whole[last:]:
-                yield whole[:last]
-                error = clip(whole[last:].decode(errors="replace"), 1024)
-                log.warning("Listing %s again, since its watch failed: %s", self._what, error)
+            error = _ERROR.search(b"\n" + whole)
+            if error and _EXPIRED not in error[1]:
+                yield whole[: error.start()]
+                cause = clip(error[1].decode(errors="replace"), 1024)
+                log.warning("Listing %s again, since its watch failed: %s", self._what, cause)
                 await asyncio.sleep(self._pause)
                 yield _LIST_AGAIN
                 return

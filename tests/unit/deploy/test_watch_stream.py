@@ -27,6 +27,7 @@ ENDINGS = [
     (line("ADDED", {"name": "cut short"})[:-9], b""),
     (EXPIRED, EXPIRED),
     (line("ERROR", {"message": 'not "code":410', "code": 500}), line("ERROR", {"code": 410})),
+    (line("ERROR", {"code": 500}) + line("ADDED", {"code": 410}), line("ERROR", {"code": 410})),
 ]
 BODIES = st.sampled_from([{}, {"type": "ERROR"}, {"note": EXPIRED.decode()}])
 
