@@ -36,7 +36,7 @@ class Mirror:
         self._listed_version = int(page["metadata"]["resourceVersion"])
         known = self._table.within(self.namespace) if self.namespace else self._table
         for uid in [r.uid for r in known if r.uid not in self._seen and r.version <= self._listed_version]:
-            self._table.remove(uid)
+            self._drop(uid)
         self._seen = set()
         self.complete = True
         LISTINGS.labels(self.source.resource.plural).inc()
@@ -47,7 +47,11 @@ class Mirror:
         if int(meta["resourceVersion"]) > self._listed_version:
             # A deletion carries the last state, which may be all that is ever seen of a failure.
             self.source.put(self._store, body)
-        if kind == "DELETED" and self.source.lingers:
-            asyncio.get_running_loop().call_later(self.source.lingers, self._table.remove, meta["uid"])
-        elif kind == "DELETED":
-            self._table.remove(meta["uid"])
+        if kind == "DELETED":
+            self._drop(meta["uid"])
+
+    def _drop(self, uid: str) -> None:
+        if self.source.lingers:
+            asyncio.get_running_loop().call_later(self.source.lingers, self._table.remove, uid)
+        else:
+            self._table.remove(uid)

@@ -73,8 +73,11 @@ class Policies:
             status = policy_status(policy, node_match, time.time())
             if status != policy.status:
                 patch = [if_unchanged(policy.version), {"op": "add", "path": "/status", "value": status}]
-                self._store.policies.put(
-                    parse_policy(await writer.patch(POLICIES, "", policy.name, patch, "status"))
-                )
+                try:
+                    patched = await writer.patch(POLICIES, "", policy.name, patch, "status")
+                except ApiError as error:  # As for a deleted one, which must not hold up the others.
+                    report("policies", error)
+                    continue
+                self._store.policies.put(parse_policy(patched))
             if policy.problem:
                 writer.event(policy.ref, "", "InvalidPolicy", policy.problem, warning=True)
