@@ -18,7 +18,7 @@ CONFIGURATIONS = (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
 PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
 # An operator that does not watch every namespace adds this one, which says which it does.
 PROBE_SCOPE = "sidestep.dev/probe-scope"
-_NAME_LABEL = "kubernetes.io/metadata.name"
+NAME_LABEL = "kubernetes.io/metadata.name"
 
 # The namespace selector of each webhook in a configuration.
 Scope = tuple[tuple[Requirement, ...], ...]
@@ -32,7 +32,7 @@ def left_out(own_namespace: str) -> list[str]:
 def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
     """Each configuration's path and its one webhook, less `clientConfig`."""
     excluded = {
-        "key": _NAME_LABEL,
+        "key": NAME_LABEL,
         "operator": "NotIn",
         "values": left_out(own_namespace),
     }
@@ -113,15 +113,17 @@ async def publish(client: Client, current: Mapping[Resource, Json], bundle: byte
     return changed
 
 
+def selector_of(hook: Json) -> tuple[Requirement, ...]:
+    return parse_label_selector(hook.get("namespaceSelector"))
+
+
 async def steering_scope(client: Client) -> Scope:
     """As it is registered, since an admin may have left more namespaces out."""
     configuration = await client.get(MUTATING_WEBHOOKS, "", NAME) or {}
-    return tuple(
-        parse_label_selector(h.get("namespaceSelector")) for h in configuration.get("webhooks") or ()
-    )
+    return tuple(map(selector_of, configuration.get("webhooks") or ()))
 
 
 def covers(scope: Scope, namespace: str, store: Store) -> bool:
     record = store.namespaces.named("", namespace)
-    labels = record.labels if record else {_NAME_LABEL: namespace}
+    labels = record.labels if record else {NAME_LABEL: namespace}
     return any(labels_match(selector, labels) for selector in scope)

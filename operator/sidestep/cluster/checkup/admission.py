@@ -9,7 +9,7 @@ from sidestep.cluster.checkup.finding import Finding, Site, error, ok, warning
 from sidestep.cluster.keyring import parse_keyring, secret_file
 from sidestep.cluster.resources import NAMESPACES, PODS, SECRETS
 from sidestep.model.record import Json
-from sidestep.model.selectors import labels_match, parse_label_selector
+from sidestep.model.selectors import labels_match
 from sidestep.model.times import format_time
 
 _WEEK = 7 * 24 * 3600
@@ -21,7 +21,7 @@ async def _hooks(site: Site) -> list[Json]:
 
 
 def _sees(hook: Json, labels: dict[str, str]) -> bool:
-    return labels_match(parse_label_selector(hook.get("namespaceSelector")), labels)
+    return labels_match(webhooks.selector_of(hook), labels)
 
 
 async def configurations(site: Site) -> Finding:
@@ -32,7 +32,7 @@ async def configurations(site: Site) -> Finding:
                 f"{hook['name']} has failurePolicy Fail, so Sidestep's failure would block the cluster"
             )
         for namespace in webhooks.left_out(site.namespace):
-            if _sees(hook, {"kubernetes.io/metadata.name": namespace}):
+            if _sees(hook, {webhooks.NAME_LABEL: namespace}):
                 return error(f"{hook['name']} does not leave out the namespace {namespace}")
     if not hooks:
         return warning("none: only pods with a scheduling gate are steered, and quota is not checked")
