@@ -139,19 +139,21 @@ class Watches:
         mirror = self._mirror(response)
         if mirror and (task := asyncio.current_task()):
             self._readers[mirror] = task
-        if mirror and response.status == 200:
+        if response.status == 401:
+            self._runtime.client.credentials.refused()
+            # kopf would cut every watch and log in again without a pause; on this error it backs off.
+            raise aiohttp.ClientConnectionError("the cluster does not accept these credentials")
+        if not mirror:
+            return
+        if response.status == 200:
             mirror.heard_at = time.monotonic()
             self._runtime.store.unserved.discard(mirror.source.kind)
             if "watch" in response.url.query:
                 response.content = cast(Any, WatchStream(response.content, str(mirror.source.resource)))
-        elif response.status == 401:
-            self._runtime.client.credentials.refused()
-            # kopf would cut every watch and log in again without a pause; on this error it backs off.
-            raise aiohttp.ClientConnectionError("the cluster does not accept these credentials")
-        elif mirror and response.status == 410 and "continue" in response.url.query:
+        elif response.status == 410 and "continue" in response.url.query:
             # kopf would stop on the 410; on this error it lists again.
             raise aiohttp.ClientPayloadError("the listing expired")
-        elif mirror and response.status == 404:
+        elif response.status == 404:
             self._runtime.store.unserved.add(mirror.source.kind)
             # kopf would stop on this too, but a CRD that was deleted is often applied again at once.
             raise aiohttp.ClientConnectionError(
