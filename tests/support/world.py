@@ -56,6 +56,11 @@ def sidestep(*arguments, kubeconfig="/nonexistent", stdin=None, env=None):
     )
 
 
+def with_fault(code):
+    """An operator's `entry` that runs this code first."""
+    return ("-c", f"{code}\nfrom sidestep.cli.main import main\nmain()")
+
+
 def metric(operator, name, **labels):
     """The sum of the samples that have these labels."""
     families = text_string_to_metric_families(operator.fetch("/metrics")[1])

@@ -1,13 +1,9 @@
 """Faults that depend on timing, put into a real operator at the worst moment."""
 
 from tests.support.kube import eventually
-from tests.support.world import HOME, metric
+from tests.support.world import HOME, metric, with_fault
 
 FLAGS = ("--watch-timeout=1s", "--lease-duration=4s")
-
-
-def with_fault(code):
-    return ("-c", f"{code}\nfrom sidestep.cli.main import main\nmain()")
 
 
 def sees_a_new_node(world, operator):

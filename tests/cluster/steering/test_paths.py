@@ -6,7 +6,7 @@ from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import consistently, eventually
 from tests.support.steering import GATE, LIKES_N0, avoided, reason, running, status, steered_off, uids
-from tests.support.world import metric
+from tests.support.world import metric, with_fault
 
 
 def test_thirty_replicas_get_past_a_rejecting_node(world, kube):
@@ -180,15 +180,13 @@ def test_pods_whose_node_was_not_the_schedulers_choice_are_no_evidence(world, ku
 BROKEN_WEBHOOK = """
 import sidestep.handlers.steering.webhook as webhook
 webhook.creation_patch = lambda *arguments: 1 / 0
-from sidestep.cli.main import main
-main()
 """
 
 
 def test_an_exception_in_the_webhook_admits_the_pod_unchanged(world, kube):
     world.expects_errors = True
     world.nodes(2, n0="reject")
-    operator = world.operator(entry=("-c", BROKEN_WEBHOOK))
+    operator = world.operator(entry=with_fault(BROKEN_WEBHOOK))
     group = {**STEER, "sidestep.dev/group": "ci"}
     kube.create(build.pod("first", group, affinity=LIKES_N0))
     eventually(lambda: avoided(kube))

@@ -7,13 +7,13 @@ from sidestep.cluster.mirror import Mirror
 from sidestep.cluster.sources import POLICIES
 from sidestep.model.modes import Mode
 from sidestep.model.store import Store
+from tests.support import build
 
 
 def policy(uid, version):
-    return {
-        "metadata": {"name": "default", "uid": uid, "resourceVersion": version},
-        "spec": {"mode": "Observe"},
-    }
+    body = build.policy(mode="Observe")
+    body["metadata"] |= {"uid": uid, "resourceVersion": version}
+    return body
 
 
 @pytest.mark.parametrize("seen_by", ["watch", "listing"])

@@ -1,7 +1,5 @@
 """Room, reservations and their ends, on an injected clock."""
 
-import copy
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -279,7 +277,7 @@ def test_a_running_workload_may_shrink_in_the_edit_that_repairs_it():
 
 def test_a_file_that_grows_the_pods_by_leaving_a_field_out_is_a_rollout():
     def web(**resources):
-        body = copy.deepcopy(deployment("web", 2))
+        body = deployment("web", 2)
         body["spec"]["template"]["spec"]["containers"][0]["resources"] = resources
         return body
 
