@@ -154,8 +154,8 @@ def test_the_controller_managers_own_loop_over_a_finished_pod_is_reported(dra, k
     before = version()
     eventually(lambda: version() != before)
     kube.delete("Pod", "job")
-    dra.reported()
-    assert dra.holders("shared") == ["shared"]
+    dra.opt_in()  # On 1.32 the loop's last reservation may outlive the pod, and only we remove that.
+    eventually(lambda: dra.holders("shared") == ["shared"] and not dra.messages())
 
 
 def test_churn_with_a_stale_store_beside_the_controller_manager(dra):
