@@ -1,6 +1,7 @@
 """Modes, policies, and what an admin is told."""
 
 import json
+import signal
 
 import pytest
 
@@ -125,6 +126,19 @@ def test_a_bad_pattern_is_a_condition_and_the_last_good_policy_outlives_a_restar
     kube.create(build.job("train", STEER, affinity=LIKES_N0))
     assert "for 1h30m" in eventually(lambda: kube.events("NodeAvoided"))[0]["message"]
     assert reason(kube, "Steering") == "Required"
+
+
+def test_a_deleted_policy_that_is_still_in_force_does_not_hold_up_anothers_status(world, kube):
+    operator = world.operator()
+    operator.process.send_signal(signal.SIGSTOP)
+    try:
+        kube.create({"kind": "SidestepPolicy", "metadata": {"name": "gone"}, "spec": {}})
+        kube.delete("SidestepPolicy", "gone")
+        kube.create({"kind": "SidestepPolicy", "metadata": {"name": "kept"}, "spec": {}})
+    finally:
+        operator.process.send_signal(signal.SIGCONT)
+    eventually(lambda: conditions(kube, "kept"))
+    eventually(lambda: metric(operator, "sidestep_store_objects", resource="sidesteppolicies") == 2)
 
 
 def test_a_node_that_several_workloads_avoid_is_only_reported(world, kube):
