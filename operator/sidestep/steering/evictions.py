@@ -27,6 +27,8 @@ REFUSED = "EvictionRefused"
 NOT_EVICTED = "is not evicted: "
 # After a replacement has come unsteered, how long until another eviction is tried.
 _UNSTEERED_PAUSE = 300.0
+# How long a replacement can take to appear: the Job controller's longest back-off.
+REPLACED_WITHIN = 600.0
 _INHERITED = Block(
     "InheritedExclusion",
     "the exclusion is older than the pod, so it was copied into the template; remove it there",
@@ -85,7 +87,10 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
     if not block:
         need_room = _need_room(found, snapshot.store)
         avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead)
-        block = _would_not_move(pod, avoidance) or _would_hop(found, avoidance, ahead, snapshot.store)
+        replacing = now < detour.last_eviction_at + REPLACED_WITHIN
+        block = _would_not_move(pod, avoidance) or _would_hop(
+            found, avoidance, ahead, snapshot.store, replacing=replacing
+        )
         counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
@@ -174,8 +179,13 @@ def _would_not_move(pod: Pod, avoidance: Avoidance) -> Block | None:
     return Block("WouldNotMove", f"its replacement could not be kept off {pod.node}, because {avoidance.why}")
 
 
-def _would_hop(found: Member, avoidance: Avoidance, ahead: int, store: Store) -> Block | None:
-    """The scheduler falls back on a node that the pod is only asked to avoid."""
+def _would_hop(
+    found: Member, avoidance: Avoidance, ahead: int, store: Store, *, replacing: bool
+) -> Block | None:
+    """The scheduler falls back on a node that the pod is only asked to avoid.
+
+    Siblings get room only while we are `replacing` some: one that waits for longer may never come.
+    """
     if not avoidance.preferred:
         return None
     pod, subject, _ = found
@@ -185,12 +195,14 @@ def _would_hop(found: Member, avoidance: Avoidance, ahead: int, store: Store) ->
     if not any(name in eligible for name in avoidance.preferred):
         return None
     if store.partial:  # Room is not known, so any other node will do.
-        way_out = not avoided.issuperset(eligible)
+        needed, way_out = 1, not avoided.issuperset(eligible)
     else:
-        way_out = has_room(pod, ahead + places_needed(pod, subject, store), reach, eligible, avoided, store)
+        needed = ahead + (places_needed(pod, subject, store) if replacing else 1)
+        way_out = has_room(pod, needed, reach, eligible, avoided, store)
     if way_out:
         return None
-    return Block("NoBetterNode", "its workload has failed on every other node that has room for it")
+    whom = f"{needed} pods" if needed > 1 else "it"
+    return Block("NoBetterNode", f"the nodes on which its workload has not failed have no room for {whom}")
 
 
 def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:

@@ -57,6 +57,7 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         *lesson.wake,
         *(gates.held_until(m, detour) for m in gated),
         *(eviction.not_before for eviction in wanted),
+        detour.last_eviction_at + evictions.REPLACED_WITHIN if wanted else math.inf,
         *(entry.since + backoff.LIFETIME for entry in detour.backoffs),
     ]
     return Plan(

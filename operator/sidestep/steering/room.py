@@ -1,4 +1,4 @@
-"""Whether a pod could be bound right now. It errs towards no, which only makes an exclusion preferred."""
+"""Whether a pod could be bound right now. It errs towards no, on which Sidestep does less."""
 
 from collections.abc import Collection, Iterable
 

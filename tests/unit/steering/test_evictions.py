@@ -312,6 +312,27 @@ def test_no_more_pods_move_than_fit_on_the_nodes_that_have_not_failed(kind):
     assert [eviction.block.reason for eviction in scene.step(3).evictions] == ["NoBetterNode"] * 2
 
 
+@pytest.mark.parametrize("sibling", ["gated", "too large", "never created"])
+def test_room_is_kept_for_siblings_only_while_a_replacement_can_be_on_its_way(sibling):
+    ignore = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    scene = Scene(3, job={"parallelism": 10, "rules": (ignore,)} if sibling == "never created" else None)
+    scene.running("n2", namespace="other", controller=None, requests={"cpu": 3 * ONE})
+    scene.stuck("n0")
+    scene.stuck("n1")
+    if sibling == "gated":
+        scene.pod(gates=("example.com/hold",))
+    if sibling == "too large":
+        scene.pod(requests={"cpu": 64 * ONE})
+    assert "evict" in scene.verdicts()
+
+    scene.detour = replace(scene.detour, last_eviction_at=(evicted_at := scene.now))
+    plan = scene.step(599)
+    [hop] = [eviction.block for eviction in plan.evictions if eviction.block.reason == "NoBetterNode"]
+    assert f"room for {9 if scene.owner.job else 2} pods" in hop.message
+    assert plan.wake_at == evicted_at + 600
+    assert scene.step(1).due(scene.now)
+
+
 def test_a_rejection_that_a_users_rule_matches_still_backs_off():
     scene = Scene(1, rules=[{"name": "cpu", "match": {"podReasons": ["OutOfcpu"]}, "verdict": "Avoid"}])
     [counted] = scene.reject("n0").counted
