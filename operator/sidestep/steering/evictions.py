@@ -54,8 +54,12 @@ class Eviction(NamedTuple):
 
     @property
     def costly(self) -> bool:
-        job = self.member.subject.chain[0].job if self.member.subject.chain else None
-        return job is not None and jobs.costs_a_retry(job, self.member.pod)
+        return _costs_a_retry(self.member)
+
+
+def _costs_a_retry(found: Member) -> bool:
+    job = found.subject.chain[0].job if found.subject.chain else None
+    return job is not None and jobs.costs_a_retry(job, found.pod)
 
 
 def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: float) -> list[Eviction]:
@@ -184,7 +188,8 @@ def _would_hop(
 ) -> Block | None:
     """The scheduler falls back on a node that the pod is only asked to avoid.
 
-    Siblings get room only while we are `replacing` some: one that waits for longer may never come.
+    A sibling that waits may never come, so it gets room only while we are `replacing` some, or if a hop
+    would cost a retry.
     """
     if not avoidance.preferred:
         return None
@@ -197,7 +202,7 @@ def _would_hop(
     if store.partial:  # Room is not known, so any other node will do.
         needed, way_out = 1, not avoided.issuperset(eligible)
     else:
-        needed = ahead + (places_needed(pod, subject, store) if replacing else 1)
+        needed = ahead + (places_needed(pod, subject, store) if replacing or _costs_a_retry(found) else 1)
         way_out = has_room(pod, needed, reach, eligible, avoided, store)
     if way_out:
         return None

@@ -333,6 +333,16 @@ def test_room_is_kept_for_siblings_only_while_a_replacement_can_be_on_its_way(si
     assert scene.step(1).due(scene.now)
 
 
+def test_no_retry_is_spent_on_a_place_that_a_jobs_missing_pods_will_take():
+    scene = Scene(3, job={"parallelism": 4, "limit": 20})
+    scene.running("n2", namespace="other", controller=None, requests={"cpu": 3 * ONE})
+    scene.reject("n0")
+    scene.stuck("n1")
+    assert scene.verdicts() == ["NoBetterNode"]
+    scene.node("n2", allocatable={"cpu": 7 * ONE, "pods": 110 * ONE})
+    assert len(scene.step(1).due(scene.now)) == 1
+
+
 def test_a_rejection_that_a_users_rule_matches_still_backs_off():
     scene = Scene(1, rules=[{"name": "cpu", "match": {"podReasons": ["OutOfcpu"]}, "verdict": "Avoid"}])
     [counted] = scene.reject("n0").counted
