@@ -25,12 +25,12 @@ def run():
         for number in itertools.count():
             kube.create(build.deployment(f"w{number}", 5, ANNOTATIONS))
             kube.delete("Deployment", f"w{number - ALIVE}")
-            # Events leave the Store when they expire, after an hour. Here that is a minute.
             if time.monotonic() > started + 60 * (len(memory) + 1):
                 memory.append(megabytes(operator.process.pid))
+                if len(memory) == MINUTES:
+                    break  # The last stuck pods keep their events: a simulated kubelet reports only once.
+                # Events leave the Store when they expire, after an hour. Here that is a minute.
                 kube.delete("Event")
-            if len(memory) == MINUTES:
-                break
             time.sleep(0.5)
         failures, evictions = (
             metric(operator, f"sidestep_{name}_total") for name in ("pod_failures", "evictions")
