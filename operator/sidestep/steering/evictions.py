@@ -58,7 +58,7 @@ class Eviction(NamedTuple):
 
 
 def _costs_a_retry(found: Member) -> bool:
-    job = found.subject.chain[0].job if found.subject.chain else None
+    job = found.subject.job
     return job is not None and jobs.costs_a_retry(job, found.pod)
 
 
@@ -91,9 +91,10 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
     if not block:
         need_room = _need_room(found, snapshot.store)
         avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead)
-        replacing = now < detour.last_eviction_at + REPLACED_WITHIN
+        # A waiting sibling may never come. It counts while we are replacing some, or if a hop costs a retry.
+        with_siblings = now < detour.last_eviction_at + REPLACED_WITHIN or _costs_a_retry(found)
         block = _would_not_move(pod, avoidance) or _would_hop(
-            found, avoidance, ahead, snapshot.store, replacing=replacing
+            found, avoidance, ahead, snapshot.store, with_siblings=with_siblings
         )
         counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
@@ -184,13 +185,9 @@ def _would_not_move(pod: Pod, avoidance: Avoidance) -> Block | None:
 
 
 def _would_hop(
-    found: Member, avoidance: Avoidance, ahead: int, store: Store, *, replacing: bool
+    found: Member, avoidance: Avoidance, ahead: int, store: Store, *, with_siblings: bool
 ) -> Block | None:
-    """The scheduler falls back on a node that the pod is only asked to avoid.
-
-    A sibling that waits may never come, so it gets room only while we are `replacing` some, or if a hop
-    would cost a retry.
-    """
+    """The scheduler falls back on a node that the pod is only asked to avoid."""
     if not avoidance.preferred:
         return None
     pod, subject, _ = found
@@ -202,7 +199,7 @@ def _would_hop(
     if store.partial:  # Room is not known, so any other node will do.
         needed, way_out = 1, not avoided.issuperset(eligible)
     else:
-        needed = ahead + (places_needed(pod, subject, store) if replacing or _costs_a_retry(found) else 1)
+        needed = ahead + (places_needed(pod, subject, store) if with_siblings else 1)
         way_out = has_room(pod, needed, reach, eligible, avoided, store)
     if way_out:
         return None

@@ -18,8 +18,7 @@ def places_needed(pod: Pod, subject: Subject, store: Store) -> int:
     # A StatefulSet makes a pod's replacement only once the pod is gone.
     returns = pod.controller is not None and pod.controller.is_a("apps", "StatefulSet")
     bound = [p.live and bool(p.node) for p in siblings if (p.live or returns) and p.uid != pod.uid]
-    job = subject.chain[0].job if subject.chain else None
-    return max(1 + len(bound), job.parallelism if job else 0) - sum(bound)
+    return max(1 + len(bound), subject.job.parallelism if subject.job else 0) - sum(bound)
 
 
 def has_room(

@@ -6,7 +6,7 @@ from sidestep.model import names
 from sidestep.model.detour import GROUP_KIND
 from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn, first, opt_in, sources_of
-from sidestep.model.owner import Chain, speaking
+from sidestep.model.owner import Chain, JobBudget, speaking
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Settings
 from sidestep.model.record import Ref, clip
@@ -28,6 +28,11 @@ class Subject(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def settings(self) -> Settings:
         return self.opt_in.settings
+
+    @property
+    def job(self) -> JobBudget | None:
+        """If the pod's direct controller is a Job."""
+        return self.chain[0].job if self.chain else None
 
     @property
     def template(self) -> str:

@@ -314,8 +314,8 @@ def test_no_more_pods_move_than_fit_on_the_nodes_that_have_not_failed(kind):
 
 @pytest.mark.parametrize("sibling", ["gated", "too large", "never created"])
 def test_room_is_kept_for_siblings_only_while_a_replacement_can_be_on_its_way(sibling):
-    ignore = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-    scene = Scene(3, job={"parallelism": 10, "rules": (ignore,)} if sibling == "never created" else None)
+    job = {"parallelism": 10, "rules": (IGNORE_DISRUPTION,)}
+    scene = Scene(3, job=job if sibling == "never created" else None)
     scene.running("n2", namespace="other", controller=None, requests={"cpu": 3 * ONE})
     scene.stuck("n0")
     scene.stuck("n1")
