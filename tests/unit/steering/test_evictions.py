@@ -7,6 +7,7 @@ from sidestep.model import names
 from sidestep.model.containers import Trouble
 from sidestep.model.exclusions import Exclusions
 from sidestep.model.owner import parse_owner
+from sidestep.model.pod import parse_pod
 from sidestep.model.quantity import ONE
 from sidestep.steering.block import Block
 from sidestep.steering.brakes import namespace_brake
@@ -66,6 +67,24 @@ def test_who_may_be_evicted(options, pod, expected):
     scene = Scene(**options)
     scene.stuck("n0", **pod)
     assert scene.verdicts() == [expected]
+
+
+def test_a_replication_controller_replaces_its_pod():
+    scene = Scene(kind="ReplicationController")
+    scene.owner = replace(scene.owner, ref=replace(scene.owner.ref, api_version="v1"))
+    scene.stuck("n0")
+    assert scene.verdicts() == ["evict"]
+
+
+@pytest.mark.parametrize(
+    ("annotations", "expected"), [({}, ["n0"]), ({"kubernetes.io/config.mirror": "x"}, [])]
+)
+def test_a_mirror_pod_is_no_evidence(annotations, expected):
+    body = {"metadata": {"name": "web", "uid": "u", "annotations": annotations}, "spec": {"containers": []}}
+    scene = Scene()
+    scene.stuck("n0", exempt=parse_pod(body).exempt)
+    assert len(scene.verdicts()) == len(expected)
+    assert scene.avoided == expected
 
 
 def test_a_spark_executor_is_replaced_by_its_driver():
