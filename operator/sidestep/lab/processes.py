@@ -82,9 +82,10 @@ _handed_out: set[int] = set()
 
 
 def free_port() -> int:
+    """Left in TIME_WAIT, so that for a minute only a server that names it, with SO_REUSEADDR, gets it."""
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
+        with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
             port: int = probe.getsockname()[1]
         if port not in _handed_out:
             _handed_out.add(port)
