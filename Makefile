@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 IMAGE ?= localhost/sidestep:0.1.0
 
-.PHONY: demo lab test test-package test-nodes bench check-alerts lint generate check-generated image
+.PHONY: demo lab test test-unit test-package test-nodes bench check-alerts lint generate check-generated image
 demo: .venv/.lab
 	@$(BIN)/sidestep demo
 
@@ -12,6 +12,9 @@ lab: .venv/.lab
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+
+test-unit: .venv/.dev
+	$(BIN)/pytest -q -n 2 tests/unit
 
 test-package: .venv/.dev
 	$(BIN)/pytest -q tests/package

@@ -6,7 +6,7 @@ import time
 
 from benchmarks import bodies
 from benchmarks.rig import Row, rig
-from sidestep.cluster.resources import PODS
+from sidestep.kube.resources import PODS
 from tests.support.kube import eventually
 from tests.support.world import metric
 

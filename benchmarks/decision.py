@@ -4,8 +4,8 @@ import timeit
 
 from benchmarks.rig import Row
 from sidestep.model.pod import parse_pod
-from sidestep.steering.patches import creation_patch
-from sidestep.steering.subject import subject_of
+from sidestep.model.workload import subject_of
+from sidestep.steering.core.patches import creation_patch
 from tests.support import build
 from tests.support.scene import Scene
 

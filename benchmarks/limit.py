@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from benchmarks import bodies
 from benchmarks.rig import Row, megabytes
-from sidestep.capacity.summary import STORED, summarise
-from sidestep.capacity.tally import Tally
-from sidestep.cluster import sources
-from sidestep.cluster.client import PAGE_SIZE
-from sidestep.cluster.mirror import Mirror
+from sidestep.capacity.core.summary import STORED, summarise
+from sidestep.capacity.core.tally import Tally
+from sidestep.kube import sources
+from sidestep.kube.client import PAGE_SIZE
 from sidestep.model.record import Ref
-from sidestep.steering.plan import decide
-from sidestep.steering.snapshot import Snapshot
+from sidestep.runtime.mirror import Mirror
+from sidestep.steering.core.plan import decide
+from sidestep.steering.core.snapshot import Snapshot
 from tests.support.scene import REJECTED, Scene
 
 SIZES = ((15_000, 500), (60_000, 2000), (150_000, 5000))

@@ -37,17 +37,17 @@ def stock(expected):
 
 
 def sidestep():
-    from sidestep.cli.main import main
-    from sidestep.handlers import app
+    from sidestep.app import operator
+    from sidestep.app.main import main
 
-    run_operator = app.run_operator
+    run_operator = operator.run_operator
 
     async def probed(options):
         watcher = asyncio.create_task(watch_loop())
         await run_operator(options)
         watcher.cancel()
 
-    app.run_operator = probed
+    operator.run_operator = probed
     main()
 
 

@@ -5,7 +5,7 @@ import statistics
 import time
 
 from benchmarks.rig import Row, rig
-from sidestep.cluster.resources import DETOURS, PODS
+from sidestep.kube.resources import DETOURS, PODS
 from tests.support import build
 from tests.support.kube import Refused, eventually
 

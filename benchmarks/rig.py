@@ -13,7 +13,7 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 
-from sidestep.cluster.client import connect
+from sidestep.kube.client import connect
 from tests.support.world import HOME, World, installed_lab
 
 # What a replica does every few seconds, whatever the cluster does.

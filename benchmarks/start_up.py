@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import bodies
 from benchmarks.rig import Row, cpu_seconds, megabytes, rig, stop
-from sidestep.cluster.resources import NODES, PODS
+from sidestep.kube.resources import NODES, PODS
 from sidestep.lab.faults import APPLIED, HEALTHY
 from tests.support.kube import eventually
 

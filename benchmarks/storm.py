@@ -4,7 +4,7 @@ import re
 import time
 
 from benchmarks.rig import Row, cpu_seconds, rig, stop
-from sidestep.cluster.resources import DEPLOYMENTS, PODS
+from sidestep.kube.resources import DEPLOYMENTS, PODS
 from tests.support import build
 from tests.support.kube import eventually
 from tests.support.world import metric

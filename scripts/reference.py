@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.metrics import MetricWrapperBase
 
 from scripts import ROOT
-from sidestep.cli.main import sidestep
+from sidestep.app.main import sidestep
 from sidestep.model.record import Json
 
 
@@ -100,9 +100,9 @@ def _type(field: Json) -> str:
 
 def declared_metrics() -> dict[str, list[tuple[str, str, tuple[str, ...], str]]]:
     """By feature: each metric's name as scraped, its type, its labels and its help."""
-    paths = sorted((ROOT / "operator/sidestep/handlers").glob("*/metrics.py"))
-    modules = {"operator": "sidestep.cluster.metrics"}
-    modules |= {path.parent.name: f"sidestep.handlers.{path.parent.name}.metrics" for path in paths}
+    paths = sorted((ROOT / "operator/sidestep").glob("*/controller/metrics.py"))
+    modules = {"operator": "sidestep.runtime.metrics"}
+    modules |= {path.parts[-3]: f"sidestep.{path.parts[-3]}.controller.metrics" for path in paths}
     found: dict[str, list[tuple[str, str, tuple[str, ...], str]]] = {}
     listed = set()
     for feature, module in modules.items():

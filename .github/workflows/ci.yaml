@@ -44,7 +44,7 @@ jobs:
       - name: Build the image and start it
         run: |
           docker buildx build --load --tag sidestep:ci .
-          docker run --rm --read-only --entrypoint python sidestep:ci -c 'import sidestep.handlers.app'
+          docker run --rm --read-only --entrypoint python sidestep:ci -c 'import sidestep.app.operator'
           docker run --rm --read-only sidestep:ci --version
       - if: github.event_name == 'push'
         uses: docker/login-action@v3

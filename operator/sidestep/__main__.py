@@ -1,3 +1,3 @@
-from sidestep.cli.main import main
+from sidestep.app.main import main
 
 main()

@@ -15,10 +15,10 @@ from sidestep.model.policy import parse_policy
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Ref
 from sidestep.model.store import Store
-from sidestep.steering.avoidance import choose
-from sidestep.steering.plan import decide
-from sidestep.steering.snapshot import Snapshot, member
-from sidestep.steering.subject import subject_of
+from sidestep.model.workload import subject_of
+from sidestep.steering.core.avoidance import choose
+from sidestep.steering.core.plan import decide
+from sidestep.steering.core.snapshot import Snapshot, member
 
 START = 1_800_000_000.0
 REJECTED = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: no cpu"}

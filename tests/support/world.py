@@ -58,7 +58,7 @@ def sidestep(*arguments, kubeconfig="/nonexistent", stdin=None, env=None):
 
 def with_fault(code):
     """An operator's `entry` that runs this code first."""
-    return ("-c", f"{code}\nfrom sidestep.cli.main import main\nmain()")
+    return ("-c", f"{code}\nfrom sidestep.app.main import main\nmain()")
 
 
 def metric(operator, name, **labels):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from sidestep.cluster.client import Client, connect
+from sidestep.kube.client import Client, connect
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import DEFAULT_NAMESPACE
 from sidestep.model.times import parse_duration

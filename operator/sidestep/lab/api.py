@@ -5,8 +5,8 @@ import json
 import ssl
 from pathlib import Path
 
-from sidestep.cluster.client import ApiError
-from sidestep.cluster.resources import Resource
+from sidestep.kube.client import ApiError
+from sidestep.kube.resources import Resource
 from sidestep.model.record import Json
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from sidestep.cluster.resources import CRDS, NAMESPACES, NODES
+from sidestep.kube.resources import CRDS, NAMESPACES, NODES
 from sidestep.lab import faults
 from sidestep.lab.binaries import DEFAULT_VERSION
 from sidestep.lab.control_plane import ControlPlane

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from sidestep.cluster.x509 import self_signed
+from sidestep.kube.tls.x509 import self_signed
 from sidestep.lab.api import LabApi
 from sidestep.lab.binaries import DEFAULT_VERSION, control_plane_binaries
 from sidestep.lab.processes import Processes, free_port

@@ -1,6 +1,6 @@
 """Simulated GPUs, published as a DRA driver would publish them, for the real scheduler to allocate."""
 
-from sidestep.cluster.resources import DRA_GROUP, DRA_VERSIONS, Resource, api_root
+from sidestep.kube.resources import DRA_GROUP, DRA_VERSIONS, Resource, api_root
 from sidestep.lab.api import LabApi
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 
-from sidestep.cluster.client import ApiError, Client, connect
-from sidestep.cluster.resources import EVENTS, NODES, PODS, Resource
+from sidestep.kube.client import ApiError, Client, connect
+from sidestep.kube.resources import EVENTS, NODES, PODS, Resource
 from sidestep.lab import faults
 from sidestep.model.record import Json
 from sidestep.model.times import format_time

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from sidestep.claims import report
-from sidestep.cluster.claims import REPORTS
-from sidestep.cluster.resources import NAMESPACES, PODS, POLICIES
+from sidestep.claims.core import report
+from sidestep.claims.reader import REPORTS
+from sidestep.kube.resources import NAMESPACES, PODS, POLICIES
 from sidestep.lab.cluster import Lab
 from sidestep.lab.gpus import Gpus
 from sidestep.model import names

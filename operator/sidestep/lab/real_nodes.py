@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sidestep.cluster.resources import NODES
+from sidestep.kube.resources import NODES
 from sidestep.lab.control_plane import ControlPlane
 from sidestep.lab.debian import debian_packages, run
 from sidestep.lab.images import write_image

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sidestep.cluster.resources import DEPLOYMENTS, DETOURS, NAMESPACES, PODS
+from sidestep.kube.resources import DEPLOYMENTS, DETOURS, NAMESPACES, PODS
 from sidestep.lab.cluster import Lab
 from sidestep.model import names
 from sidestep.model.detour import parse_detour

@@ -5,8 +5,8 @@ So it sees reservations of pods that it has never heard of, on versions of claim
 
 import asyncio
 
-from sidestep.cli.main import main
-from sidestep.cluster.mirror import Mirror
+from sidestep.app.main import main
+from sidestep.runtime.mirror import Mirror
 
 LAG = {"Pod": 2.0, "ResourceClaim": 0.5}
 

@@ -3,8 +3,8 @@ import itertools
 from hypothesis import given, settings
 
 from sidestep.model.pod import parse_pod
-from sidestep.steering.avoidance import Avoidance
-from sidestep.steering.patches import gated_patch
+from sidestep.steering.core.avoidance import Avoidance
+from sidestep.steering.core.patches import gated_patch
 from tests.support import build
 from tests.support.affinities import affinities, matching, node_sets, store_of_nodes
 from tests.support.steering import GATE

@@ -178,7 +178,7 @@ def test_pods_whose_node_was_not_the_schedulers_choice_are_no_evidence(world, ku
 
 
 BROKEN_WEBHOOK = """
-import sidestep.handlers.steering.webhook as webhook
+import sidestep.steering.controller.webhook as webhook
 webhook.creation_patch = lambda *arguments: 1 / 0
 """
 

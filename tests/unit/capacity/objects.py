@@ -1,8 +1,7 @@
 """Records for the capacity tests, made by the product's own parsers."""
 
-from sidestep.capacity.selection import EVERYTHING
-from sidestep.capacity.summary import UNLIMITED, summarise
-from sidestep.capacity.tally import Tally
+from sidestep.capacity.core.summary import UNLIMITED, summarise
+from sidestep.capacity.core.tally import EVERYTHING, Tally
 from sidestep.model.claim import parse_claim
 from sidestep.model.device_slice import parse_device_slice
 from sidestep.model.node import parse_node

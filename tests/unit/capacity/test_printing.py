@@ -4,13 +4,13 @@ import click
 import pytest
 from rich.cells import cell_len
 
-from sidestep.capacity.tally import Tally
-from sidestep.cli.capacity_csv import print_items_csv
-from sidestep.cli.capacity_grid import Column, human, print_grid
-from sidestep.cli.capacity_overview import print_overview
-from sidestep.cli.capacity_progress import reading_progress
-from sidestep.cli.capacity_tables import print_nodes
-from sidestep.cluster.sources import PODS
+from sidestep.capacity.commands.csv import print_items_csv
+from sidestep.capacity.commands.grid import Column, human, print_grid
+from sidestep.capacity.commands.overview import print_overview
+from sidestep.capacity.commands.reports import reading_progress
+from sidestep.capacity.commands.tables import print_nodes
+from sidestep.capacity.core.tally import Tally
+from sidestep.kube.sources import PODS
 from sidestep.model.quantity import parse_quantity
 from tests.unit.capacity.objects import GPU, node, pod, store_of, summary_of
 

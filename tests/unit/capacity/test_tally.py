@@ -4,11 +4,10 @@ import random
 import msgspec
 import pytest
 
-from sidestep.capacity.hardware import gpu_type, instance_type, is_gpu
-from sidestep.capacity.selection import PHASES, Selection
-from sidestep.capacity.stored import first_wait, next_body, parse_stored
-from sidestep.capacity.summary import STORED, amounts, summarise
-from sidestep.capacity.tally import Tally
+from sidestep.capacity.core.hardware import gpu_type, instance_type, is_gpu
+from sidestep.capacity.core.stored import first_wait, next_body, parse_stored
+from sidestep.capacity.core.summary import STORED, amounts, summarise
+from sidestep.capacity.core.tally import PHASES, Selection, Tally
 from sidestep.model.store import Store
 from tests.unit.capacity.objects import DRA, GPU, claim, device_slice, node, pod, store_of, summary_of
 

@@ -1,9 +1,9 @@
 """Small records for the claim tests. All are in one namespace, around the claim `gpu` on node n0."""
 
-from sidestep.claims.findings import diagnose
-from sidestep.claims.repair import plan_repair
-from sidestep.claims.reservations import consumer_of
-from sidestep.claims.situation import situation_of
+from sidestep.claims.core.findings import diagnose
+from sidestep.claims.core.repair import plan_repair
+from sidestep.claims.core.reservations import consumer_of
+from sidestep.claims.core.snapshot import situation_of
 from sidestep.model.claim import AllocatedDevice, Claim, Consumer
 from sidestep.model.node import Node
 from sidestep.model.pod import Pod, PodClaim

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from sidestep.claims import wording
-from sidestep.claims.findings import Reason, diagnose
-from sidestep.claims.report import MAX_ENTRIES, Entry, report_status
-from sidestep.claims.reservations import DELETE_PROTECTION
+from sidestep.claims.core import messages
+from sidestep.claims.core.findings import Reason, diagnose
+from sidestep.claims.core.report import MAX_ENTRIES, Entry, report_status
+from sidestep.claims.core.reservations import DELETE_PROTECTION
 from sidestep.model.claim import Consumer
 from sidestep.model.names import EXCLUSIONS
 from sidestep.model.pod import PodClaim
@@ -70,12 +70,12 @@ def test_findings(case):
 
 
 def test_every_reason_has_advice():
-    assert set(wording.ADVICE) == set(Reason)
+    assert set(messages.ADVICE) == set(Reason)
 
 
 def test_many_findings_make_one_short_plain_entry():
     ghosts = [Consumer("pods", f"\x1b[2J{n}" + "x" * 5000, str(n)) for n in range(200)]
-    (entry,) = wording.entries("gpu", diagnose(situation(claim(*ghosts)), NOW), {})
+    (entry,) = messages.entries("gpu", diagnose(situation(claim(*ghosts)), NOW), {})
     assert "and 197 more" in entry.message and entry.message.isprintable() and len(entry.message) < 1000
 
 

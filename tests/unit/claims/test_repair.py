@@ -2,10 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from sidestep.claims.findings import Reason, diagnose
-from sidestep.claims.patience import MAX_CONFLICTS, REPEAT_WINDOW, Patience
-from sidestep.claims.repair import plan_repair, plan_unprotect
-from sidestep.claims.reservations import DELETE_PROTECTION, consumer_of
+from sidestep.claims.core.findings import Reason, diagnose
+from sidestep.claims.core.repair import plan_repair, plan_unprotect
+from sidestep.claims.core.reservations import DELETE_PROTECTION, consumer_of
+from sidestep.claims.core.tracker import MAX_CONFLICTS, REPEAT_WINDOW, FindingTracker
 from sidestep.model.pod import PodClaim
 from sidestep.model.selectors import only_node
 from tests.unit.claims.records import GHOST, NOW, QUEUE, claim, crowd, pod, repair_all, situation
@@ -108,13 +108,13 @@ def test_repairs_harm_no_pod_and_come_to_an_end(consumers, pods, reach, deleting
 
 
 def test_a_findings_clock_restarts_once_it_has_been_absent():
-    patience, findings = Patience(), diagnose(situation(claim()), NOW)
+    patience, findings = FindingTracker(), diagnose(situation(claim()), NOW)
     ages = [patience.observe("c", seen, at) for at, seen in enumerate([findings, findings, [], findings])]
     assert [list(age.values()) for age in ages] == [[0], [1], [], [0]]
 
 
 def test_a_claim_that_keeps_conflicting_waits_again():
-    patience, findings = Patience(), diagnose(situation(claim()), NOW)
+    patience, findings = FindingTracker(), diagnose(situation(claim()), NOW)
     patience.observe("c", findings, 0)
     ages = []
     for _ in range(MAX_CONFLICTS):
@@ -124,7 +124,7 @@ def test_a_claim_that_keeps_conflicting_waits_again():
 
 
 def test_a_reservation_that_came_back_is_left_until_things_change():
-    patience, finished = Patience(), replace(A, phase="Succeeded")
+    patience, finished = FindingTracker(), replace(A, phase="Succeeded")
     repair = repair_all(situation(claim(A, QUEUE), finished))
     assert not patience.contested(repair, 0)
     patience.repaired(repair, 0)
@@ -134,7 +134,7 @@ def test_a_reservation_that_came_back_is_left_until_things_change():
 
 
 def test_any_other_repair_is_made_three_times_an_hour_at_most():
-    patience, repair = Patience(), repair_all(situation(claim()), release_idle=True)
+    patience, repair = FindingTracker(), repair_all(situation(claim()), release_idle=True)
     for at in range(3):
         assert not patience.contested(repair, at)
         patience.repaired(repair, at)

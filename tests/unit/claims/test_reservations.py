@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sidestep.claims import reservations as r
+from sidestep.claims.core import reservations as r
 from sidestep.model.claim import parse_claim
 from sidestep.model.node import Node
 from sidestep.model.pod import parse_pod

@@ -4,13 +4,13 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidestep.cluster import sources
-from sidestep.cluster.mirror import Mirror
-from sidestep.cluster.resources import DEPLOYMENTS
+from sidestep.kube import sources
+from sidestep.kube.resources import DEPLOYMENTS
 from sidestep.model.detour import detour_name, dump_detour, parse_detour
 from sidestep.model.pod import Pod
 from sidestep.model.record import Ref, printable
 from sidestep.model.store import Store
+from sidestep.runtime.mirror import Mirror
 
 
 @given(st.permutations(range(1, 7)))

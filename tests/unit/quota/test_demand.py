@@ -2,11 +2,11 @@
 
 import pytest
 
-from sidestep.quota.defaults import Defaults
-from sidestep.quota.fields import FieldError
-from sidestep.quota.kinds import cannot_grow, demand_of, exemption
-from sidestep.quota.ledger import quantities
-from sidestep.quota.quotas import parse_quota
+from sidestep.quota.core.adapters.registry import cannot_grow, demand_of, exemption
+from sidestep.quota.core.defaults import Defaults
+from sidestep.quota.core.fields import FieldError
+from sidestep.quota.core.ledger import quantities
+from sidestep.quota.core.quotas import parse_quota
 from tests.support import build
 from tests.support.quota import SPARK_SIZES, deployment, quota, spark
 

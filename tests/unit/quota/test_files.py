@@ -7,13 +7,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidestep.cli.manifests import read_manifests
-from sidestep.cli.quota_files import sort_out
 from sidestep.model.errors import SidestepError
-from sidestep.quota.defaults import Defaults
-from sidestep.quota.kinds import demand_of
-from sidestep.quota.ledger import quantities
-from sidestep.quota.quotas import parse_quota
+from sidestep.quota.commands.files import sort_out
+from sidestep.quota.commands.manifests import read_manifests
+from sidestep.quota.core.adapters.registry import demand_of
+from sidestep.quota.core.defaults import Defaults
+from sidestep.quota.core.ledger import quantities
+from sidestep.quota.core.quotas import parse_quota
 from tests.support.quota import quota
 from tests.support.world import ROOT, sidestep
 

@@ -2,15 +2,15 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from sidestep.cluster.turns import Turns
 from sidestep.model import names
 from sidestep.model.containers import Trouble
 from sidestep.model.exclusions import Exclusions
 from sidestep.model.owner import parse_owner
 from sidestep.model.pod import parse_pod
 from sidestep.model.quantity import ONE
-from sidestep.steering.block import Block
-from sidestep.steering.brakes import namespace_brake
+from sidestep.runtime.writer import EvictionLimiter
+from sidestep.steering.core.evictions import namespace_brake
+from sidestep.steering.core.reasons import Block
 from tests.support.scene import Scene
 
 IGNORE_DISRUPTION = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
@@ -198,7 +198,7 @@ def test_there_is_no_back_off_while_steering_still_works():
 
 
 def test_namespaces_take_turns_at_the_rate_limit():
-    turns, granted = Turns(), []
+    turns, granted = EvictionLimiter(), []
     for second in range(600):
         for namespace in ["greedy"] * 50 + ["modest"]:
             if turns.take(namespace, 4, second):

@@ -12,9 +12,9 @@ from sidestep.model import names
 from sidestep.model.containers import Trouble
 from sidestep.model.detour import dump_detour, parse_detour
 from sidestep.model.pod import parse_pod
-from sidestep.steering.backoff import MAX_DELAY
-from sidestep.steering.patches import creation_patch, gated_patch
-from sidestep.steering.plan import decide
+from sidestep.steering.core.gates import MAX_DELAY
+from sidestep.steering.core.patches import creation_patch, gated_patch
+from sidestep.steering.core.plan import decide
 from tests.support import build
 from tests.support.scene import REJECTED, Scene
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sidestep.cli.commands import status
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.record import Ref
+from sidestep.steering.commands import status
 
 NODE = "ip-10-120-33-187.eu-central-1.compute.internal"
 DETOUR = Detour(

@@ -1,0 +1,1 @@
+"""`sidestep doctor` and its checks. None of them changes anything."""

@@ -1,0 +1,103 @@
+"""Checks of the webhooks. They fail open, so nothing else shows that they are not being called."""
+
+import base64
+import time
+
+from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
+from sidestep.kube import webhooks
+from sidestep.kube.resources import NAMESPACES, PODS, SECRETS
+from sidestep.kube.tls.certificates import SECRET
+from sidestep.kube.tls.keyring import parse_keyring, secret_file
+from sidestep.model.record import Json
+from sidestep.model.selectors import labels_match
+from sidestep.model.times import format_time
+
+_WEEK = 7 * 24 * 3600
+
+
+async def _hooks(site: Site) -> list[Json]:
+    found = await webhooks.configurations(site.client)
+    return [hook for body in found.values() for hook in body.get("webhooks") or ()]
+
+
+def _sees(hook: Json, labels: dict[str, str]) -> bool:
+    return labels_match(webhooks.selector_of(hook), labels)
+
+
+async def configurations(site: Site) -> Finding:
+    hooks = await _hooks(site)
+    for hook in hooks:
+        if hook["failurePolicy"] != "Ignore":
+            return error(
+                f"{hook['name']} has failurePolicy Fail, so Sidestep's failure would block the cluster"
+            )
+        for namespace in webhooks.left_out(site.namespace):
+            if _sees(hook, {webhooks.NAME_LABEL: namespace}):
+                return error(f"{hook['name']} does not leave out the namespace {namespace}")
+    if not hooks:
+        return warning("none: only pods with a scheduling gate are steered, and quota is not checked")
+    expected = {hook["name"] for _, hook in webhooks.definitions(site.namespace).values()}
+    if missing := expected - {hook["name"] for hook in hooks}:
+        return warning(f"{', '.join(missing)} is missing; apply the manifests again")
+    return ok("both are registered, and fail open")
+
+
+async def certificate(site: Site) -> Finding | None:
+    if not (hooks := await _hooks(site)):
+        return None
+    secret = await site.client.get(SECRETS, site.namespace, SECRET)
+    if not (ring := parse_keyring(secret)):
+        return error(f"the Secret {site.namespace}/{SECRET} is missing, or holds no certificate with its key")
+    left, until = ring.current.expires_at - time.time(), format_time(ring.current.expires_at)
+    if left <= 0:
+        return error(f"expired at {until}")
+    signers = (secret_file(secret, "ca.crt").strip(), ring.current.certificate.strip())
+    for hook in hooks:
+        bundle = base64.b64decode(hook["clientConfig"].get("caBundle") or "")
+        if not any(signer and signer in bundle for signer in signers):
+            return error(
+                f"the caBundle of {hook['name']} does not trust it; either no replica runs to set it, "
+                "or a GitOps tool reverts it"
+            )
+        service = hook["clientConfig"].get("service")
+        if service and not ring.current.covers([name := f"{service['name']}.{service['namespace']}.svc"]):
+            return error(f"it is not for {name}")
+    return warning(f"expires soon, at {until}") if left < _WEEK else ok(f"valid until {until}")
+
+
+async def reached(site: Site) -> Finding | None:
+    """Creates a pod as a dry run, and sees whether the webhook has answered."""
+    hook = next((hook for hook in await _hooks(site) if hook["name"].startswith("steer.")), None)
+    if hook is None:
+        return None
+    namespace = await site.client.get(NAMESPACES, "", site.probe_namespace)
+    if not (namespace and _sees(hook, namespace["metadata"]["labels"])):
+        return warning(f"could not be checked in {site.probe_namespace}; name another --probe-namespace")
+    pod = await site.client.request("POST", PODS.path(site.probe_namespace), _PROBE, params={"dryRun": "All"})
+    answer = pod["metadata"]["annotations"]
+    if answer.get(webhooks.PROBE) != webhooks.PROBE_ANSWER:
+        return error(
+            "the API server gets no answer from the webhook; if all else is well, check the firewall"
+        )
+    scope = answer.get(webhooks.PROBE_SCOPE)
+    limits = f"; the operator watches {scope}, and so publishes no ClusterCapacity" if scope else ""
+    return ok(f"the API server reaches the webhook{limits}")
+
+
+# Made to pass the restricted Pod Security level, and quotas that insist on limits.
+_SMALL = {"cpu": "10m", "memory": "16Mi"}
+_CONTAINER = {
+    "name": "probe",
+    "image": "localhost/never-pulled:1",
+    "resources": {"requests": _SMALL, "limits": _SMALL},
+    "securityContext": {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    },
+}
+_PROBE = {
+    "metadata": {"generateName": "sidestep-probe-", "annotations": {webhooks.PROBE: "asked"}},
+    "spec": {"containers": [_CONTAINER]},
+}

@@ -1,0 +1,105 @@
+"""Checks that the operator runs, and may do its work."""
+
+import time
+from collections.abc import Sequence
+
+from sidestep.admin import removal
+from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
+from sidestep.kube import lease, resources
+from sidestep.kube.resources import Resource
+from sidestep.model.record import Json
+from sidestep.steering.core.gates import MAX_DELAY
+
+_NAME = "sidestep"
+_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews", "SubjectAccessReview", False)
+# One right from each part of the shipped roles, as verb, resource and subresource.
+_NEEDED = (
+    ("watch", resources.PODS, ""),
+    ("watch", resources.NODES, ""),
+    ("watch", resources.EVENTS, ""),
+    ("patch", resources.PODS, ""),
+    ("create", resources.PODS, "eviction"),
+    ("get", resources.DEPLOYMENTS, ""),
+    ("get", resources.JOBS, ""),
+    ("create", resources.DETOURS, ""),
+    ("update", resources.LEASES, ""),
+)
+
+
+async def replicas(site: Site) -> Finding:
+    client = site.client
+    if not await client.get(resources.NAMESPACES, "", site.namespace):
+        return error(f"there is no namespace {site.namespace}; install Sidestep, or set --namespace")
+    deployment = await client.get(resources.DEPLOYMENTS, site.namespace, _NAME)
+    if deployment is None:
+        outside = await lease.leader(client, site.namespace)
+        return ok("run outside the cluster") if outside else error(f"no Deployment in {site.namespace}")
+    wanted, ready = deployment["spec"]["replicas"], deployment["status"].get("readyReplicas", 0)
+    detail = f"{ready} of {wanted} ready"
+    if ready and ready >= wanted:
+        return ok(detail)
+    pods = await client.items(resources.PODS, site.namespace, labels=f"app.kubernetes.io/name={_NAME}")
+    if causes := sorted({cause for pod in pods if (cause := _trouble(pod))}):
+        detail += f": {'; '.join(causes)}"
+    return warning(detail) if ready else error(detail)
+
+
+def _trouble(pod: Json) -> str:
+    for container in pod["status"].get("containerStatuses") or ():
+        if waiting := container["state"].get("waiting"):
+            return f"{waiting.get('reason')} with the image {container['image']}"
+    conditions = pod["status"].get("conditions") or ()
+    return next((c.get("reason", "") for c in conditions if c["status"] == "False"), "")
+
+
+async def leader(site: Site) -> Finding:
+    if holder := await lease.leader(site.client, site.namespace):
+        return ok(holder.identity.rpartition("_")[0] or holder.identity)
+    return error("none, so nothing is learned, evicted or ungated")
+
+
+async def rights(site: Site) -> Finding | None:
+    if not await site.client.get(
+        Resource("", "v1", "serviceaccounts", "ServiceAccount"), site.namespace, _NAME
+    ):
+        return None
+    missing = [
+        f"{verb} {resource}/{subresource}".rstrip("/")
+        for verb, resource, subresource in _NEEDED
+        if not await _may(site, verb, resource, subresource)
+    ]
+    if missing:
+        return error(f"the ServiceAccount may not {', '.join(missing)}; apply the manifests again")
+    if (await site.policies()).defaults.match_by_label and not await _may(site, "patch", resources.NODES, ""):
+        return error(
+            "nodeMatch is Label, but the ServiceAccount may not patch nodes; add the node-label role"
+        )
+    return ok("the ServiceAccount has the main ones")
+
+
+async def _may(site: Site, verb: str, resource: Resource, subresource: str) -> bool:
+    asked = {"verb": verb, "group": resource.group, "resource": resource.plural, "subresource": subresource}
+    if resource == resources.LEASES:
+        asked.update(namespace=site.namespace, name=lease.NAME)
+    spec = {"user": f"system:serviceaccount:{site.namespace}:{_NAME}", "resourceAttributes": asked}
+    return bool((await site.client.create(_REVIEWS, {"metadata": {}, "spec": spec}))["status"]["allowed"])
+
+
+async def gates(site: Site) -> Finding | None:
+    if not (pods := await removal.gated_pods(site.client)):
+        return None
+    return judge_gates(pods, time.time(), leading=bool(await lease.leader(site.client, site.namespace)))
+
+
+def judge_gates(pods: Sequence[removal.Trace], now: float, *, leading: bool) -> Finding:
+    oldest = min(pods, key=lambda pod: pod.created_at)
+    detail = f"{len(pods)} pod(s) wait at a Sidestep gate, such as {oldest.namespace}/{oldest.name}"
+    if not leading:
+        return error(f"{detail}; start the operator, or release them with `sidestep uninstall`")
+    # The extra minute is for this machine's clock.
+    if now - oldest.created_at > MAX_DELAY + 60:
+        return error(
+            f"{detail}, for longer than any back-off; if --watch-namespace or --ignore-namespace leaves "
+            "its namespace out, nothing lifts the gate"
+        )
+    return ok(detail)

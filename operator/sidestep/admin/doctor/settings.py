@@ -1,0 +1,65 @@
+"""Checks of the cluster, and of what its admin has set."""
+
+import math
+import re
+import time
+from pathlib import Path
+
+from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
+from sidestep.kube.pause import paused_until
+from sidestep.model.names import API_VERSION
+from sidestep.model.times import format_time
+
+# Scheduling gates are stable from this version.
+_OLDEST = (1, 30)
+
+
+async def version(site: Site) -> Finding:
+    name = (await site.client.request("GET", "/version"))["gitVersion"]
+    if tuple(map(int, re.findall(r"\d+", name)[:2])) < _OLDEST:
+        return error(f"{name} is too old: Sidestep needs {_OLDEST[0]}.{_OLDEST[1]}")
+    return ok(name)
+
+
+async def crds(site: Site) -> Finding:
+    package = Path(__file__).parents[2]
+    # A wheel carries them inside the package, each in a file named for its plural.
+    shipped = sorted([*package.glob("crds/*.yaml")] or package.parents[1].glob("crds/*.yaml"))
+    served = {resource.plural for resource in await site.client.discover(API_VERSION)}
+    if missing := [file.stem for file in shipped if file.stem not in served]:
+        return error(f"missing: {', '.join(missing)}; install them with `kubectl apply -f crds/`")
+    return ok(f"all {len(shipped)} are served")
+
+
+async def paused(site: Site) -> Finding:
+    until = await paused_until(site.client, site.namespace)
+    if until <= time.time():
+        return ok("not paused")
+    end = "`sidestep resume`" if until == math.inf else format_time(until)
+    return warning(f"paused until {end}: Sidestep only observes")
+
+
+async def policies(site: Site) -> Finding:
+    store = await site.policies()
+    if invalid := sorted(
+        f"{policy.name} is invalid ({policy.problem})" for policy in store.policies if policy.problem
+    ):
+        return error("; ".join(invalid))
+    count = f"{len(store.policies)} valid" if len(store.policies) else "none, so the defaults apply"
+    return ok(f"{count}; the strongest mode that they allow is {store.defaults.mode}")
+
+
+async def dra(site: Site) -> Finding:
+    if claims := await site.client.find_dra("ResourceClaim"):
+        return ok(f"served as {claims.api_version}")
+    return ok("not served, so there are no claims to repair")
+
+
+async def karpenter(site: Site) -> Finding | None:
+    if "karpenter.sh" not in await site.client.groups():
+        return None
+    if (await site.policies()).defaults.match_by_label:
+        return ok("installed, and nodeMatch is Label")
+    return warning(
+        "installed, and adds no nodes for steered pods: set `nodeMatch: Label` in the policy default"
+    )

@@ -1,0 +1,51 @@
+"""Warns of a mistyped annotation as a workload is applied, from the review that the quota webhook gets."""
+
+import asyncio
+import time
+
+from sidestep.kube.webhooks import QUOTA_PATH
+from sidestep.model import names
+from sidestep.model.optin import opt_in
+from sidestep.model.policy import DEFAULT
+from sidestep.model.record import Json, Ref, our_annotations
+from sidestep.runtime.admission import Answer
+from sidestep.runtime.manager import Runtime
+
+# How long the watch gets to deliver a policy that was applied just before the workload that names it.
+_POLICY_DELAY = 0.2
+
+
+async def install(runtime: Runtime) -> None:
+    review_quota = runtime.webhooks[QUOTA_PATH]
+
+    async def review(request: Json) -> Answer:
+        body, namespace = request["object"], request["namespace"]
+        name = _newly_named_policy(request)
+        if name and not runtime.store.policies.named("", name):
+            await asyncio.sleep(_POLICY_DELAY)
+        answer = await review_quota(request)
+        if answer.refusal or not (annotations := our_annotations(body["metadata"])):
+            return answer
+        ref = Ref(body["apiVersion"], body["kind"], body["metadata"]["name"], body["metadata"].get("uid", ""))
+        warnings = {
+            warning
+            for annotation in (names.STEERING, names.RESOURCE_CLAIMS)
+            for warning in opt_in(
+                annotation, [(str(ref), annotations)], namespace, runtime.store, time.time()
+            ).warnings
+        }
+        # A ReplicaSet only repeats its Deployment's annotations.
+        if not warnings or body["metadata"].get("ownerReferences"):
+            return answer
+        for reason, message in () if request.get("dryRun") else warnings:
+            runtime.writer.event(ref, namespace, reason, message, warning=True)
+        return Answer(warnings=list(dict.fromkeys([*answer.warnings, *sorted(text for _, text in warnings)])))
+
+    runtime.webhooks[QUOTA_PATH] = review
+
+
+def _newly_named_policy(request: Json) -> str:
+    """Only by someone who applies the workload: its controller's copies are not worth a wait."""
+    new, old = request["object"]["metadata"], (request.get("oldObject") or {}).get("metadata") or {}
+    name, before = (our_annotations(meta).get(names.POLICY, DEFAULT).strip() for meta in (new, old))
+    return "" if name in (before, DEFAULT) or new.get("ownerReferences") else name

@@ -1,0 +1,171 @@
+"""Keeps the process's memory close to what it uses."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import signal
+import sys
+import time
+from importlib.metadata import version
+from typing import Any
+
+from sidestep.app import annotation_warnings
+from sidestep.capacity import controller as capacity
+from sidestep.claims import controller as claims
+from sidestep.kube import resources, sources
+from sidestep.kube.client import Client, connect
+from sidestep.kube.lease import Lease
+from sidestep.kube.owners import Owners
+from sidestep.kube.pause import paused_until
+from sidestep.model.claim import Claim
+from sidestep.model.errors import SidestepError
+from sidestep.model.store import Store
+from sidestep.quota import controller as quota
+from sidestep.runtime.manager import Loop, Runtime, every, supervised
+from sidestep.runtime.metrics import BUILD, LEADER, PAUSED, READY, WATCHES_STALLED
+from sidestep.runtime.options import Options
+from sidestep.runtime.servers import listening, status_app
+from sidestep.runtime.watches import Watches
+from sidestep.runtime.webhook_server import WebhookServer
+from sidestep.runtime.writer import Writer
+from sidestep.steering import controller as steering
+
+_TRIM_SECONDS = 10
+
+
+def while_listing() -> None:
+    """Listing makes many short-lived containers and no cycles, so frequent collections find nothing."""
+    gc.set_threshold(50_000, 20, 100)
+
+
+async def keep_small() -> None:
+    """Runs once the Store is complete."""
+    # kopf leaves a cycle with each event, which holds its body. Freezing keeps collecting them cheap.
+    gc.freeze()
+    gc.set_threshold(5_000, 10, 10)
+    # TLS buffers of 256 KiB come and go between small objects, and glibc keeps the holes until it is asked.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        if trim:
+            trim(ctypes.c_size_t(0))
+
+
+log = logging.getLogger(__name__)
+
+FEATURES = (steering.install, claims.install, capacity.install, quota.install, annotation_warnings.install)
+
+
+async def run_operator(options: Options) -> None:
+    """Returns after SIGTERM or SIGINT."""
+    while_listing()
+    stop = asyncio.Event()
+    # As PID 1 of a container, a process ignores the signals that it has no handler for.
+    _stop_on_signals(stop)
+    async with connect(options.kubeconfig, options.context) as client:
+        runtime = await _assemble(options, client)
+        watches, webhooks = Watches(runtime), WebhookServer(runtime)
+
+        def ready() -> bool:
+            return runtime.synced.is_set() and webhooks.ready and not stop.is_set()
+
+        READY.set_function(ready)
+        WATCHES_STALLED.set_function(lambda: len(watches.stalled()))
+        status = status_app(stalled=watches.stalled, ready=ready)
+        host = None if client.credentials.in_cluster else "127.0.0.1"
+        async with listening(status, host, options.status_port, "--status-port"):
+            await _serve(runtime, watches, webhooks, stop)
+
+
+async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, stop: asyncio.Event) -> None:
+    """Stops in order: the writes, the Lease, the webhooks, and last the watches that they answer from."""
+    async with contextlib.AsyncExitStack() as last, webhooks.serving():
+        stopped = asyncio.create_task(stop.wait())
+        loops = asyncio.create_task(_run_loops(runtime))
+        watching = asyncio.create_task(watches.run(started=lambda: _stop_on_signals(stop)))
+        last.push_async_callback(_cancel, watching)
+        watching.add_done_callback(watches.on_end)
+        ends: list[asyncio.Future[Any]] = [stopped, watches.failure]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        log.info("Stopping")
+        await _cancel(loops)
+        await runtime.lease.release()
+        if watches.failure.done():
+            raise SidestepError(f"the watches have stopped: {watches.failure.result()!r}")
+        await asyncio.sleep(runtime.options.shutdown_delay)
+
+
+def _stop_on_signals(stop: asyncio.Event) -> None:
+    with contextlib.suppress(NotImplementedError):  # asyncio has no signal handlers on Windows.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+
+async def _assemble(options: Options, client: Client) -> Runtime:
+    await client.require(resources.DETOURS, resources.POLICIES)
+    if not await client.get(resources.NAMESPACES, "", options.namespace):
+        raise SidestepError(
+            f"Sidestep's own namespace {options.namespace} does not exist; create it, or set --namespace"
+        )
+    store, lease = (
+        Store(mode=options.mode, partial=options.filtered),
+        Lease(client, options.namespace, options.lease_duration, options),
+    )
+    runtime = Runtime(
+        options=options,
+        client=client,
+        store=store,
+        owners=Owners(client),
+        lease=lease,
+        writer=Writer(client, lease, store),
+        sources=[*sources.CORE, *await sources.dra_sources(client)],
+    )
+
+    async def read_pause() -> None:
+        store.paused_until = await paused_until(client, options.namespace)
+
+    await read_pause()
+    BUILD.labels(version("sidestep")).set(1)
+    LEADER.set_function(lambda: lease.held)
+    PAUSED.set_function(lambda: store.paused_until > time.time())
+    runtime.replica_loops.update(
+        heap=keep_small, lease=lease.run, pause=every(1, read_pause), leader=lambda: _lead(runtime)
+    )
+    runtime.leader_loops.update(events=runtime.writer.post_events)
+    for install in FEATURES:
+        await install(runtime)
+    return runtime
+
+
+async def _run_loops(runtime: Runtime) -> None:
+    await runtime.synced.wait()
+    log.info("Ready, with %d pods on %d nodes", len(runtime.store.pods), len(runtime.store.nodes))
+    dra = next((source.resource for source in runtime.sources if source.kind is Claim), None)
+    log.info("Watching %s", f"the ResourceClaims of {dra.api_version}" if dra else "no ResourceClaims")
+    await _run_all(runtime.replica_loops)
+
+
+async def _run_all(loops: dict[str, Loop]) -> None:
+    async with asyncio.TaskGroup() as group:
+        for name, loop in loops.items():
+            group.create_task(supervised(name, loop))
+
+
+async def _lead(runtime: Runtime) -> None:
+    await runtime.lease.acquired()
+    log.info("Leading as %s", runtime.lease.identity)
+    loops = asyncio.create_task(_run_all(runtime.leader_loops))
+    try:
+        while runtime.lease.held:
+            await asyncio.sleep(runtime.lease.poll)
+        log.warning("No longer leading")
+    finally:
+        await _cancel(loops)
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    """More than once if need be, since a watch that kopf is ending can swallow a cancellation."""
+    while task.cancel():
+        await asyncio.wait([task], timeout=2)

@@ -1,0 +1,60 @@
+"""Wires the capacity feature into the operator."""
+
+import asyncio
+import time
+
+from sidestep.capacity import reader
+from sidestep.capacity.controller.metrics import export
+from sidestep.capacity.core import stored
+from sidestep.capacity.core.summary import STORED, summarise
+from sidestep.capacity.core.tally import Tally
+from sidestep.evidence.suspects import suspect_nodes
+from sidestep.model.errors import SidestepError
+from sidestep.model.record import Json
+from sidestep.runtime.manager import Runtime, every, report
+
+_REFRESH = 2.0
+# Nodes recomputed between two turns of the event loop, so that webhooks are not kept waiting.
+_BATCH = 100
+
+
+async def install(runtime: Runtime) -> None:
+    if runtime.store.partial:
+        return  # Totals of some namespaces would pass for the cluster's.
+    await runtime.client.require(reader.CLUSTER_CAPACITIES)
+    publisher = Publisher(runtime)
+    runtime.sources.append(reader.STORED)
+    runtime.replica_loops["capacity-metrics"] = every(_REFRESH, publisher.refresh)
+    runtime.leader_loops["capacity"] = publisher.keep_stored
+
+
+class Publisher:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._tally = Tally(runtime.store)
+        self._table = runtime.store.table(stored.StoredCapacity)
+        self._summary: Json = {}
+
+    async def refresh(self) -> None:
+        self._tally.suspect(suspect_nodes(self._runtime.store, time.time()))
+        while self._tally.settle(_BATCH) == _BATCH:
+            await asyncio.sleep(0)
+        if (summary := summarise(self._tally, STORED)) != self._summary:
+            self._summary = summary
+            export(summary)
+
+    async def keep_stored(self) -> None:
+        await asyncio.sleep(stored.first_wait(self._table.named("", stored.NAME), time.time()))
+        await self.refresh()
+        while True:
+            current = self._table.named("", stored.NAME)
+            if (body := stored.next_body(current, self._summary, time.time())) is None:
+                await asyncio.sleep(0.5)
+                continue
+            write = self._runtime.writer.replace if current else self._runtime.writer.create
+            try:
+                reader.STORED.put(self._runtime.store, await write(reader.CLUSTER_CAPACITIES, body))
+            except SidestepError as error:
+                report("capacity", error)
+            # After a failure too: a write that timed out may have landed.
+            await asyncio.sleep(stored.INTERVAL)

@@ -1,0 +1,80 @@
+"""ClusterCapacity's figures as gauges, in cores, bytes or counts.
+
+Every replica exports the same values, so that a failover leaves no gap: take `max` across replicas.
+`resource` is cpu, memory, pods, nvidia.com/gpu and so on, or dra/<driver> for DRA devices.
+"""
+
+from collections.abc import Mapping
+
+from prometheus_client import Gauge
+
+from sidestep.capacity.core.figures import State
+from sidestep.capacity.core.summary import amounts
+from sidestep.model.quantity import ONE
+from sidestep.model.record import Json
+
+ALLOCATABLE = Gauge(
+    "sidestep_capacity_allocatable", "What all nodes offer to pods, in cores, bytes or counts.", ["resource"]
+)
+REQUESTED = Gauge(
+    "sidestep_capacity_requested", "What the unfinished pods on the nodes request.", ["resource"]
+)
+REQUESTED_BY_PHASE = Gauge(
+    "sidestep_capacity_requested_by_phase",
+    "What the pods in each phase request, bound to a node or not.",
+    ["phase", "resource"],
+)
+UNSCHEDULED = Gauge(
+    "sidestep_capacity_unscheduled", "What the pods that wait for a node request.", ["resource"]
+)
+ON_MISSING_NODES = Gauge(
+    "sidestep_capacity_on_missing_nodes", "What the pods on deleted nodes request.", ["resource"]
+)
+FREE = Gauge(
+    "sidestep_capacity_free",
+    "What is not requested, by the state of its node: Usable, NotReady, Cordoned, Suspect or Full.",
+    ["state", "resource"],
+)
+LARGEST_FREE = Gauge(
+    "sidestep_capacity_largest_free", "The most that is free on any one usable node.", ["resource"]
+)
+NODES = Gauge(
+    "sidestep_capacity_nodes", "Nodes by state: Usable, NotReady, Cordoned, Suspect or Full.", ["state"]
+)
+BY_INSTANCE_TYPE = Gauge(
+    "sidestep_capacity_by_instance_type",
+    "The allocatable, requested and usable figures of each instance type's nodes.",
+    ["instance_type", "figure", "resource"],
+)
+BY_GPU_TYPE = Gauge(
+    "sidestep_capacity_by_gpu_type",
+    "The allocatable, requested and usable figures of each GPU type's nodes.",
+    ["gpu_type", "figure", "resource"],
+)
+
+
+def export(summary: Json) -> None:
+    for gauge, key in (
+        (ALLOCATABLE, "allocatable"),
+        (REQUESTED, "requested"),
+        (UNSCHEDULED, "unscheduled"),
+        (ON_MISSING_NODES, "onMissingNodes"),
+        (LARGEST_FREE, "largestFree"),
+    ):
+        _replace(gauge, {(): summary[key]})
+    _replace(REQUESTED_BY_PHASE, {(phase,): r for phase, r in summary["requestedByPhase"].items()})
+    free = {State.USABLE.value: summary["usable"], **summary["unusable"]}
+    _replace(FREE, {(state,): r for state, r in free.items()})
+    for gauge, key in ((BY_INSTANCE_TYPE, "byInstanceType"), (BY_GPU_TYPE, "byGPUType")):
+        figures = ("allocatable", "requested", "usable")
+        _replace(gauge, {(row["name"], figure): row[figure] for row in summary[key] for figure in figures})
+    for state, count in summary["nodesByState"].items():
+        NODES.labels(state).set(count)
+
+
+def _replace(gauge: Gauge, series: Mapping[tuple[str, ...], Json]) -> None:
+    """Drops the series of resources and types that are gone."""
+    gauge.clear()
+    for labels, quantities in series.items():
+        for resource, amount in amounts(quantities).items():
+            gauge.labels(*labels, resource).set(amount / ONE)

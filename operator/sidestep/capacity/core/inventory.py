@@ -1,0 +1,61 @@
+"""Pods with their containers. Only reports keep this much of a pod; the operator does not."""
+
+import sys
+
+import msgspec
+
+from sidestep.capacity.core.devices import devices_of
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.record import Json, Record, identity
+from sidestep.model.requests import Resources, parse_resources, pod_limits
+from sidestep.model.store import Store
+
+
+class Container(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    # app, sidecar or init.
+    type: str
+    image: str
+    requests: Resources
+    limits: Resources
+
+
+class PodDetail(Record, frozen=True, kw_only=True, gc=False):
+    pod: Pod
+    limits: Resources
+    containers: tuple[Container, ...]
+
+
+def parse_pod_detail(body: Json) -> PodDetail:
+    spec = body["spec"]
+    containers = [
+        *(
+            _container(c, "sidecar" if c.get("restartPolicy") == "Always" else "init")
+            for c in spec.get("initContainers") or ()
+        ),
+        *(_container(c, "app") for c in spec.get("containers") or ()),
+    ]
+    return PodDetail(
+        **identity(body),
+        pod=parse_pod(body),
+        limits=pod_limits(spec, body.get("status")),
+        containers=tuple(containers),
+    )
+
+
+def _container(body: Json, kind: str) -> Container:
+    resources = body.get("resources") or {}
+    return Container(
+        sys.intern(body["name"]),
+        kind,
+        sys.intern(body.get("image") or ""),
+        parse_resources(resources.get("requests")),
+        parse_resources(resources.get("limits")),
+    )
+
+
+def pod_devices(store: Store, pod: Pod) -> Resources:
+    """The DRA devices of its claims. Pods that share a claim each show all of it."""
+    if pod.finished or not pod.claims:
+        return {}
+    return devices_of([claim for c in pod.claims if (claim := store.claims.named(pod.namespace, c.name))])

@@ -1,0 +1,74 @@
+"""The items of `capacity nodes` and `capacity pods`, and their order."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from sidestep.capacity.core.figures import NodeFigures
+from sidestep.capacity.core.hardware import amount_of, rank
+from sidestep.capacity.core.inventory import PodDetail
+from sidestep.capacity.core.summary import quantities
+from sidestep.model.errors import SidestepError
+from sidestep.model.node import Node
+from sidestep.model.record import Json
+from sidestep.model.requests import Resources
+
+T = TypeVar("T")
+
+_STANDARD = ("cpu", "memory", "gpu", "pods", "ephemeral-storage")
+
+
+def node_item(figures: NodeFigures, node: Node, suspected_by: int) -> Json:
+    names = sorted({*figures.allocatable, *figures.requested}, key=rank)
+    return {
+        "name": figures.name,
+        "state": figures.state.value,
+        "instanceType": figures.instance_type,
+        "gpuType": figures.gpu_type,
+        "allocatable": quantities(figures.allocatable, names),
+        "requested": quantities(figures.requested, names),
+        "free": quantities(figures.free, names),
+        "ready": node.ready,
+        "cordoned": node.cordoned,
+        "suspectedByWorkloads": suspected_by,
+        "taints": taints_of(node),
+    }
+
+
+def taints_of(node: Node) -> list[str]:
+    return [f"{t.key}={t.value}:{t.effect}" if t.value else f"{t.key}:{t.effect}" for t in node.taints]
+
+
+def pod_item(detail: PodDetail, devices: Resources, *, containers: bool) -> Json:
+    pod = detail.pod
+    item: Json = {
+        "name": pod.name,
+        "namespace": pod.namespace,
+        "node": pod.node,
+        "phase": pod.phase,
+        "labels": pod.labels,
+        "requested": quantities(pod.requests),
+        "limits": quantities(detail.limits),
+        "devices": quantities(devices),
+    }
+    if containers:
+        item["containers"] = [
+            {
+                "name": c.name,
+                "type": c.type,
+                "image": c.image,
+                "requested": quantities(c.requests),
+                "limits": quantities(c.limits),
+            }
+            for c in detail.containers
+        ]
+    return item
+
+
+def largest_first(
+    items: Iterable[T], resource: str, amounts: Callable[[T], Resources], known: set[str]
+) -> list[T]:
+    """Ties keep their order. `known` holds the resources that the report has seen."""
+    if resource not in _STANDARD and resource not in known:
+        choices = ", ".join(["name", *_STANDARD, *sorted(known - {*_STANDARD})[:8]])
+        raise SidestepError(f"cannot sort by {resource[:80]!r}; choose from {choices}")
+    return sorted(items, key=lambda item: -amount_of(amounts(item), resource))

@@ -1,0 +1,121 @@
+"""The cluster's figures as one document: `capacity -o json`, and the status of ClusterCapacity."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from sidestep.capacity.core.figures import State, Totals
+from sidestep.capacity.core.hardware import DRA_PREFIX, amount_of, rank
+from sidestep.capacity.core.tally import Tally
+from sidestep.model.quantity import CEILING, ONE, format_quantity, parse_quantity
+from sidestep.model.record import Json
+from sidestep.model.requests import Resources, total
+
+# In place of a type that no label gives, and of the types past the limit. No label can have these values.
+UNLABELLED = "(none)"
+OTHERS = "(other)"
+_ALWAYS = ("cpu", "memory", "pods")
+
+
+@dataclass(frozen=True)
+class Limits:
+    resources: int = sys.maxsize
+    types: int = sys.maxsize
+    suspects: int = sys.maxsize
+
+
+UNLIMITED = Limits()
+# Anyone who can create a pod can invent resource names, so what is stored or exported needs a bound.
+STORED = Limits(resources=32, types=30, suspects=50)
+
+
+def quantities(resources: Resources, names: Iterable[str] | None = None) -> dict[str, str]:
+    """With `names`, exactly those, as zero where there is none."""
+    chosen = sorted(resources, key=rank) if names is None else names
+    # The API server lets a pod ask for nearly anything.
+    return {name: format_quantity(min(resources.get(name, 0), CEILING), name) for name in chosen}
+
+
+def amounts(figures: Mapping[str, str]) -> dict[str, int]:
+    """The reverse of `quantities`."""
+    return {name: parse_quantity(text) for name, text in figures.items()}
+
+
+def requested_of(tally: Tally) -> Resources:
+    """What the nodes hold; or, if phases are selected, what their pods ask for, bound or not."""
+    if not tally.selection.phases:
+        return tally.cluster.requested
+    devices = {r: amount for r, amount in tally.cluster.requested.items() if r.startswith(DRA_PREFIX)}
+    return total([*tally.by_phase.values(), devices])
+
+
+def summarise(tally: Tally, limits: Limits = UNLIMITED) -> Json:
+    """Of a settled tally. The work depends on the number of types and resources, not of pods."""
+    cluster, requested, largest = tally.cluster, requested_of(tally), tally.slots.largest()
+    offered = {*_ALWAYS, *cluster.allocatable}
+    asked = {name for sums in tally.by_phase.values() for name in sums}
+    known = [*sorted(offered, key=rank), *sorted(asked - offered, key=rank)]
+    kept = known[: limits.resources]
+    main = [name for name in kept if name in offered or name in requested]
+
+    def sparse(sums: Resources) -> dict[str, str]:
+        return quantities(sums, (name for name in kept if name in sums))
+
+    suspects = sorted(
+        (item for item in tally.suspects.items() if item[0] in tally.nodes),
+        key=lambda item: (-item[1], item[0]),
+    )
+    summary = {
+        "allocatable": quantities(cluster.allocatable, main),
+        "requested": quantities(requested, main),
+        "free": quantities(cluster.free, main),
+        "usable": quantities(cluster.usable, main),
+        "largestFree": quantities(largest, main),
+        "largestFreeOn": {
+            r: node for r in main if r in largest and (node := tally.slots.where(r, largest[r]))
+        },
+        "unusable": {
+            state.value: sparse(sums.free) for state, sums in tally.by_state.items() if state != State.USABLE
+        },
+        "requestedByPhase": {phase: sparse(sums) for phase, sums in tally.by_phase.items()},
+        "unscheduled": sparse(tally.unscheduled),
+        "onMissingNodes": sparse(tally.on_missing_nodes),
+        "gpus": {
+            "allocatable": _gpus(cluster.allocatable),
+            "requested": _gpus(requested),
+            "usable": _gpus(cluster.usable),
+        },
+        "nodes": cluster.nodes,
+        "nodesByState": {state.value: sums.nodes for state, sums in tally.by_state.items()},
+        "byInstanceType": _types(tally.by_instance_type, kept, limits.types),
+        "byGPUType": _types(tally.by_gpu_type, kept, limits.types),
+        "suspectNodes": [{"name": name, "workloads": count} for name, count in suspects[: limits.suspects]],
+    }
+    omitted = {"resources": len(known) - len(kept), "suspectNodes": max(0, len(suspects) - limits.suspects)}
+    return {**summary, "omitted": omitted} if any(omitted.values()) else summary
+
+
+def _gpus(resources: Resources) -> int:
+    """Capped, since one absurd pod must not make the API server refuse the integer and with it the object."""
+    return min(amount_of(resources, "gpu") // ONE, 2**53)
+
+
+def _types(groups: Mapping[str, Totals], resources: list[str], limit: int) -> list[Json]:
+    ranked = sorted(groups.items(), key=lambda item: (-item[1].nodes, item[0]))
+    rows = [(name or UNLABELLED, [sums]) for name, sums in ranked[:limit]]
+    if rest := ranked[limit:]:
+        rows.append((OTHERS, [sums for _, sums in rest]))
+    result = []
+    for name, parts in rows:
+        allocatable = total(part.allocatable for part in parts)
+        names = [resource for resource in resources if resource in allocatable]
+        result.append(
+            {
+                "name": name,
+                "nodes": sum(part.nodes for part in parts),
+                "allocatable": quantities(allocatable, names),
+                "requested": quantities(total(part.requested for part in parts), names),
+                "usable": quantities(total(part.usable for part in parts), names),
+            }
+        )
+    return result

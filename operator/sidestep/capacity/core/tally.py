@@ -1,0 +1,168 @@
+"""Narrows a report to some nodes, or to some pods' requests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sidestep.capacity.core import hardware
+from sidestep.capacity.core.devices import Devices
+from sidestep.capacity.core.figures import NodeFigures, Slots, State, Totals, add, state_of
+from sidestep.model.claim import Claim
+from sidestep.model.node import Node
+from sidestep.model.pod import Pod
+from sidestep.model.quantity import ONE
+from sidestep.model.requests import Resources, total
+from sidestep.model.store import Store
+
+PHASES = ("Pending", "Running", "Succeeded", "Failed", "Unknown")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    namespace: str = ""
+    phases: frozenset[str] = frozenset()
+    # None is the whole cluster, with the pods and devices that are on no node.
+    nodes: frozenset[str] | None = None
+
+    @property
+    def narrows_pods(self) -> bool:
+        return bool(self.namespace or self.phases)
+
+    def has_node(self, name: str) -> bool:
+        return self.nodes is None or name in self.nodes
+
+    def has_pod(self, pod: Pod) -> bool:
+        return (
+            self.namespace in ("", pod.namespace)
+            and (not self.phases or pod.phase in self.phases)
+            and self.has_node(pod.node)
+        )
+
+
+EVERYTHING = Selection()
+
+
+_ONE_POD = {"pods": ONE}
+
+
+class Tally:
+    """A selection narrows what counts as requested. What is free always takes every pod into account."""
+
+    def __init__(self, store: Store, selection: Selection = EVERYTHING) -> None:
+        self.selection = selection
+        self.nodes: dict[str, NodeFigures] = {}
+        self.cluster = Totals()
+        self.by_state = {state: Totals() for state in State}
+        self.by_instance_type: dict[str, Totals] = {}
+        self.by_gpu_type: dict[str, Totals] = {}
+        self.by_phase: dict[str, dict[str, int]] = {phase: {} for phase in PHASES}
+        self.slots = Slots()
+        self.unscheduled: dict[str, int] = {}
+        self.on_missing_nodes: dict[str, int] = {}
+        # Node name -> the number of workloads that avoid it.
+        self.suspects: Mapping[str, int] = {}
+
+        self._store = store
+        self._devices = Devices(store, self._selects)
+        self._requested: dict[str, dict[str, int]] = {}
+        self._missing: dict[str, Resources] = {}
+        self._stale = {node.name for node in store.nodes}
+        for pod in store.pods:
+            self._count(pod, 1)
+        store.pods.listen(self._pod_changed)
+        store.nodes.listen(self._node_changed)
+
+    def suspect(self, suspects: Mapping[str, int]) -> None:
+        self._stale.update(suspects.keys() ^ self.suspects.keys())
+        self.suspects = dict(suspects)
+
+    def settle(self, limit: int | None = None) -> int:
+        """Recomputes the nodes that have changed, up to `limit` of them. Returns how many it did."""
+        self._stale.update(self._devices.settle())
+        count = len(self._stale) if limit is None else min(limit, len(self._stale))
+        for _ in range(count):
+            name = self._stale.pop()
+            if self.selection.has_node(name):
+                self._recompute(name)
+        return count
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new and (old.node, old.phase, old.requests) == (new.node, new.phase, new.requests):
+            return
+        if old:
+            self._count(old, -1)
+        if new:
+            self._count(new, 1)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        self._stale.update(node.name for node in (old, new) if node)
+
+    def _count(self, pod: Pod, sign: int) -> None:
+        if not self.selection.has_pod(pod):
+            return
+        amounts = {**pod.requests, **_ONE_POD}
+        # The API server does not check the phase, and a made-up one must not become a metric's label.
+        add(self.by_phase.get(pod.phase, self.by_phase["Unknown"]), amounts, sign)
+        if pod.finished and not self.selection.phases:
+            return
+        if not pod.node:
+            add(self.unscheduled, amounts, sign)
+            return
+        add(self._requested.setdefault(pod.node, {}), amounts, sign)
+        if not self._requested[pod.node]:
+            del self._requested[pod.node]
+        self._stale.add(pod.node)
+
+    def _selects(self, claim: Claim) -> bool:
+        if not self.selection.phases:
+            return self.selection.namespace in ("", claim.namespace)
+        pods = (self._store.pods.get(consumer.uid) for consumer in claim.consumers)
+        return any(pod and self.selection.has_pod(pod) for pod in pods)
+
+    def _recompute(self, name: str) -> None:
+        if old := self.nodes.pop(name, None):
+            self._book(old, -1)
+        add(self.on_missing_nodes, self._missing.pop(name, {}), -1)
+        node = self._store.nodes.named("", name)
+        if node or not name:
+            self.nodes[name] = self._figures(name, node)
+            self._book(self.nodes[name], 1)
+        elif name in self._requested:
+            self._missing[name] = dict(self._requested[name])
+            add(self.on_missing_nodes, self._missing[name])
+
+    def _figures(self, name: str, node: Node | None) -> NodeFigures:
+        allocatable, requested = (
+            total([node.allocatable] if node else []),
+            dict(self._requested.get(name, {})),
+        )
+        held = dict(self._store.held_on(name) if self.selection.narrows_pods else requested)
+        for share in self._devices.on(name):
+            add(allocatable, {share.resource: share.offered})
+            add(requested, {share.resource: share.selected})
+            add(held, {share.resource: share.taken})
+        free = {r: left for r, amount in allocatable.items() if (left := amount - held.get(r, 0)) > 0}
+        if not node:
+            return NodeFigures(name=name, allocatable=allocatable, requested=requested, free=free)
+        return NodeFigures(
+            name=name,
+            state=state_of(node, free, suspect=name in self.suspects),
+            instance_type=hardware.instance_type(node.labels),
+            gpu_type=hardware.gpu_type(node.labels) or self._devices.gpu_product(name),
+            allocatable=allocatable,
+            requested=requested,
+            free=free,
+        )
+
+    def _book(self, figures: NodeFigures, sign: int) -> None:
+        for sums in (self.cluster, self.by_state[figures.state], self.slots):
+            sums.add(figures, sign)
+        if figures.name:
+            _book_in(self.by_instance_type, figures.instance_type, figures, sign)
+            if figures.gpu_type or hardware.amount_of(figures.allocatable, "gpu"):
+                _book_in(self.by_gpu_type, figures.gpu_type, figures, sign)
+
+
+def _book_in(groups: dict[str, Totals], name: str, figures: NodeFigures, sign: int) -> None:
+    groups.setdefault(name, Totals()).add(figures, sign)
+    if not groups[name].nodes:
+        del groups[name]

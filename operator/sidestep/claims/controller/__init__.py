@@ -1,0 +1,15 @@
+"""Wires the claims feature into the operator."""
+
+from sidestep.claims.controller.reconciler import Reconciler
+from sidestep.claims.reader import REPORTS
+from sidestep.model.claim import Claim
+from sidestep.runtime.manager import Runtime
+
+
+async def install(runtime: Runtime) -> None:
+    claims = next((source for source in runtime.sources if source.kind is Claim), None)
+    if claims is None:
+        return
+    await runtime.client.require(REPORTS.resource)
+    runtime.sources.append(REPORTS)
+    runtime.leader_loops["claims"] = Reconciler(runtime, claims).run

@@ -1,1 +1,0 @@
-"""All traffic with the API server."""

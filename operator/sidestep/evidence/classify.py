@@ -1,0 +1,106 @@
+"""Weighs a pod's state and events against the rules: users' first, then the built-in ones."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from sidestep.evidence import rules
+from sidestep.evidence.rules import by_rule
+from sidestep.evidence.types import Evidence, troubled_since
+from sidestep.model.containers import Trouble
+from sidestep.model.event import PodEvent
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Rule, Settings, Verdict
+
+# A healthy kubelet also needs a moment to report, however short `stuckAfter` is.
+_SHORTEST_SILENCE = 10.0
+
+
+def judge(pod: Pod, events: Iterable[PodEvent], settings: Settings) -> Evidence | None:
+    """None where there is nothing to judge: a healthy, unbound or exempt pod, or one that merely crashes."""
+    if pod.exempt or not pod.node or pod.phase == "Succeeded" or (pod.deleted_at and not pod.reason):
+        return None
+    ordered = sorted(events, key=lambda event: (event.at, event.version))
+    for rule in settings.rules:
+        if evidence := by_rule(rule, pod, ordered, settings):
+            return evidence
+    if pod.phase == "Failed":
+        return _failed(pod)
+    if pod.deleted_at:
+        return None
+    return _by_container(pod, ordered, settings) or (
+        _waiting(pod, ordered, settings) if pod.waiting else None
+    )
+
+
+def rejected(pod: Pod) -> bool:
+    """Its controller will try again at once, and again, whichever rule gave the verdict."""
+    evidence = _failed(pod) if pod.phase == "Failed" else None
+    return evidence is not None and evidence.rule in (rules.REJECTED, rules.PROVIDER_FAILED)
+
+
+def _says(rule: Rule, reasons: frozenset[str], reason: str, message: str) -> bool:
+    return (not reasons or reason in reasons) and (rule.message is None or bool(rule.message(message)))
+
+
+def _failed(pod: Pod) -> Evidence | None:
+    for rule in rules.FAILED:
+        if _says(rule, rule.pod_reasons, pod.reason, pod.message):
+            return Evidence(
+                verdict=rule.verdict, rule=rule.name, reason=pod.reason or "Rejected", message=pod.message
+            )
+    if pod.reason and not pod.started_at and not pod.troubles:
+        return Evidence(verdict=Verdict.AVOID, rule=rules.REJECTED, reason=pod.reason, message=pod.message)
+    return _by_container(pod, (), None)
+
+
+def _by_container(pod: Pod, events: Sequence[PodEvent], settings: Settings | None) -> Evidence | None:
+    """Without `settings` the pod has failed for good, and there is nothing to wait for."""
+    for rule in rules.CONTAINERS if pod.troubles else ():
+        for trouble in pod.troubles:
+            if trouble.reason in rule.container_reasons and not trouble.recovered:
+                since = troubled_since(pod, events)
+                return None if since is None else _evidence(rule.verdict, rule.name, trouble, since, settings)
+    return None
+
+
+def _evidence(
+    verdict: Verdict, rule: str, what: Trouble | PodEvent, since: float, settings: Settings | None
+) -> Evidence:
+    return Evidence(
+        verdict=verdict,
+        rule=rule,
+        reason=what.reason,
+        message=what.message,
+        since=since,
+        after=settings.stuck_after if settings else 0.0,
+        stuck=settings is not None,
+    )
+
+
+def _waiting(pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Evidence | None:
+    if virtual := (Trouble(pod.reason, pod.message) if pod.reason == "ProviderFailed" else pod.unscheduled):
+        return _evidence(Verdict.AVOID, rules.PROVIDER_FAILED, virtual, pod.bound_at, settings)
+    if pod.has_sandbox or pod.troubles:
+        return None
+    words = [(rule, event) for event in events if (rule := _event_rule(event))]
+    # The kubelet's general time-out follows whatever really went wrong, a missing Secret too.
+    words = [word for word in words if word[0].name != rules.VOLUME_TIMEOUT] or words
+    if words:
+        rule, event = words[-1]
+        # Time spent waiting through no fault of the node is not held against it.
+        excused = max((e.at for r, e in words if r.verdict == Verdict.IGNORE), default=0.0)
+        began = min(e.first_at for _, e in words if e.at > excused or e is event)
+        return _evidence(rule.verdict, rule.name, event, max(pod.bound_at, excused, began), settings)
+    if not pod.taken_up:
+        silence = Trouble("KubeletSilent", "the kubelet has not reported on the pod")
+        evidence = _evidence(Verdict.AVOID, rules.SILENT, silence, pod.bound_at, settings)
+        return replace(evidence, after=max(evidence.after, _SHORTEST_SILENCE))
+    return None
+
+
+def _event_rule(event: PodEvent) -> Rule | None:
+    return next(
+        (rule for rule in rules.EVENTS if _says(rule, rule.event_reasons, event.reason, event.message)),
+        None,
+    )

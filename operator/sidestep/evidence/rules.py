@@ -1,0 +1,144 @@
+"""The built-in rules. In each table the first match decides."""
+
+import re
+from collections.abc import Sequence
+
+from sidestep.evidence.types import Evidence, troubled_since
+from sidestep.model.containers import Trouble
+from sidestep.model.event import PULLING, PodEvent
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Rule, Settings, Verdict
+
+_AVOID, _IF_ELSEWHERE, _IGNORE = Verdict.AVOID, Verdict.AVOID_IF_RUNNING_ELSEWHERE, Verdict.IGNORE
+
+REJECTED = "rejected by the kubelet"
+PROVIDER_FAILED = "virtual node cannot run it"
+SILENT = "the kubelet never took it up"
+VOLUME_TIMEOUT = "volumes timed out"
+
+
+def _rule(
+    name: str, verdict: Verdict, *, pod: str = "", container: str = "", event: str = "", message: str = ""
+) -> Rule:
+    return Rule(
+        name=name,
+        verdict=verdict,
+        pod_reasons=frozenset(pod.split()),
+        container_reasons=frozenset(container.split()),
+        event_reasons=frozenset(event.split()),
+        message=re.compile(message).search if message else None,
+    )
+
+
+# For a Failed pod's own reason and message. The reasons of a rejection are an open set.
+FAILED = (
+    _rule(REJECTED, _AVOID, message=r"^Pod was rejected"),
+    _rule(PROVIDER_FAILED, _AVOID, pod="ProviderFailed"),
+    _rule("its own storage limit", _IGNORE, pod="Evicted", message=r"exceed(s|ed) (the|its) .{0,30}limit"),
+    _rule("node pressure", _AVOID, pod="Evicted", message=r"^The node (was low on|had condition)"),
+    _rule("preempted", _IGNORE, pod="Preempting"),
+    _rule("its own deadline", _IGNORE, pod="DeadlineExceeded"),
+    _rule("the node went away", _IGNORE, pod="Terminated Shutdown NodeShutdown NodeLost"),
+    _rule(REJECTED, _AVOID, message=r"^Pod "),  # Older kubelets.
+)
+
+CONTAINERS = (
+    _rule("missing or invalid configuration", _IGNORE, container="CreateContainerConfigError"),
+    _rule("bad image name", _IGNORE, container="InvalidImageName"),
+    _rule(
+        "image cannot be pulled",
+        _IF_ELSEWHERE,
+        container="ErrImagePull ImagePullBackOff ErrImageNeverPull ImageInspectError RegistryUnavailable "
+        "SignatureValidationFailed",
+    ),
+    _rule(
+        "container cannot be created or started",
+        _IF_ELSEWHERE,
+        container="CreateContainerError RunContainerError StartError ContainerCannotRun PreCreateHookError "
+        "PreStartHookError",
+    ),
+)
+
+_VOLUME = "FailedMount FailedAttachVolume FailedMapVolume"
+_DRA = "FailedPrepareDynamicResources"
+_OBJECT = "secret|configmap|serviceaccount|persistentvolumeclaim|resourceclaim|secretproviderclass"
+_MISSING = (
+    rf'(?i)({_OBJECT})[a-z0-9.-]{{0,40}} \\?"[^"]{{0,254}}" not found|references non-existent'
+    r"|PVC is (not bound|being deleted)|ResourceClaim not created yet"
+)
+
+# For the events of a pod that has no sandbox yet. Events that match none of these say nothing.
+EVENTS = (
+    _rule("missing Secret, ConfigMap or claim", _IGNORE, event=f"{_VOLUME} {_DRA}", message=_MISSING),
+    _rule(
+        "its volume is still attached elsewhere",
+        _IGNORE,
+        event=_VOLUME,
+        message=r"Multi-Attach|ReadWriteOncePod access mode and is already in use",
+    ),
+    _rule(
+        VOLUME_TIMEOUT,
+        _AVOID,
+        event="FailedMount",
+        message=r"(?s)^Unable to (attach or )?mount volumes.*(timed out|timeout expired|deadline exceeded)",
+    ),
+    _rule("volume cannot be attached or mounted", _AVOID, event=_VOLUME),
+    _rule("sandbox cannot be created", _AVOID, event="FailedCreatePodSandBox FailedPodSandBoxStatus"),
+    _rule("network not ready", _AVOID, event="NetworkNotReady"),
+    _rule("cgroup or folders cannot be created", _AVOID, event="FailedCreatePodContainer"),
+    _rule(
+        "cgroup or folders cannot be created", _AVOID, event="Failed", message=r"^error making pod data dir"
+    ),
+    _rule("DRA driver failed", _AVOID, event=_DRA),
+    _rule("image is being pulled", _IGNORE, event="Pulling"),
+)
+
+
+# Users' patterns are tried on a bounded amount of text, however many events a pod has.
+_MAX_EVENTS = 16
+
+
+def by_rule(rule: Rule, pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Evidence | None:
+    own = [Trouble(pod.reason, pod.message)] if pod.reason or pod.message else []
+    # What came before the pod's latest progress is over, and so are exits caused by its deletion.
+    progress = max(pod.bound_at, pod.started_at, *(e.at for e in events if e.reason == PULLING))
+    warnings = [
+        Trouble(e.reason, e.message, at=e.at) for e in events if e.reason != PULLING and e.at >= progress
+    ]
+    warnings = warnings[: -_MAX_EVENTS - 1 : -1]
+    troubles = [] if pod.deleted_at else list(pod.troubles)
+
+    groups = []
+    if rule.container_reasons:
+        groups.append([t for t in troubles if t.reason in rule.container_reasons])
+    if rule.exit_codes:
+        groups.append([t for t in troubles if t.exit_code in rule.exit_codes])
+    if rule.event_reasons:
+        groups.append([t for t in warnings if t.reason in rule.event_reasons])
+    if rule.pod_reasons:
+        groups.append([t for t in own if t.reason in rule.pod_reasons])
+    if not all(groups):
+        return None
+    candidates = [t for group in groups for t in group] if groups else [*own, *troubles, *warnings]
+    found = next((t for t in candidates if rule.message is None or rule.message(t.message)), None)
+    if found is None:
+        return None
+
+    stuck = pod.live and (pod.waiting or not found.at)
+    since: float | None = found.at
+    if stuck and found in troubles:
+        since = troubled_since(pod, events)
+    elif stuck:
+        since = max(pod.bound_at, min((e.first_at for e in events if e.reason == found.reason), default=0.0))
+    if since is None:
+        return None
+    default = settings.stuck_after if stuck else 0.0
+    return Evidence(
+        verdict=rule.verdict,
+        rule=f"the rule {rule.name}",
+        reason=found.reason or rule.name,
+        message=found.message or (f"exit code {found.exit_code}" if found.exit_code else ""),
+        since=since,
+        after=0.0 if pod.finished else default if rule.after is None else rule.after,
+        stuck=stuck,
+    )

@@ -1,1 +1,0 @@
-"""The running operator: event -> Store -> feature -> writer."""

@@ -1,0 +1,67 @@
+"""Looks up the controller chain above an object."""
+
+import asyncio
+import time
+
+from cachetools import TTLCache
+
+from sidestep.kube.client import ApiError, Client
+from sidestep.model.owner import Chain, Owner, needs_body, parse_owner, speaking
+from sidestep.model.record import Ref
+
+# Half of the 10 s within which a changed annotation must take effect.
+FRESH = 5.0
+# For callers that only need to know who owns what, which hardly ever changes.
+ANY_AGE = 600.0
+MAX_DEPTH = 8
+
+_Key = tuple[str, Ref]
+
+
+class Owners:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._known: TTLCache[_Key, tuple[float, Owner]] = TTLCache(maxsize=50_000, ttl=ANY_AGE)
+        self._reading: dict[_Key, asyncio.Task[Owner]] = {}
+
+    async def chain(self, namespace: str, controller: Ref | None, *, max_age: float = FRESH) -> Chain:
+        """An owner that is gone or forbidden ends the chain. Any other failure raises ApiError."""
+        owners: list[Owner] = []
+        while controller and len(owners) < MAX_DEPTH and all(o.ref != controller for o in owners):
+            owners.append(await self.owner(namespace, controller, max_age=max_age))
+            controller = owners[-1].controller
+        return tuple(owners)
+
+    async def owner(self, namespace: str, ref: Ref, *, max_age: float = FRESH) -> Owner:
+        key = (namespace, ref)
+        if known := self._known.get(key):
+            read_at, owner = known
+            if time.monotonic() - read_at < (max_age if speaking((owner,)) else max_age * 12):
+                return owner
+        if not max_age:
+            return await self._read(namespace, ref)
+        if key not in self._reading:
+            task = self._reading[key] = asyncio.create_task(self._read(namespace, ref))
+            task.add_done_callback(lambda done: self._finish(key, done))
+        # A webhook that runs out of time must not cancel the read for the others.
+        return await asyncio.shield(self._reading[key])
+
+    def _finish(self, key: _Key, task: asyncio.Task[Owner]) -> None:
+        del self._reading[key]
+        if not task.cancelled():
+            task.exception()  # Its callers report it, if any are left.
+
+    async def _read(self, namespace: str, ref: Ref) -> Owner:
+        started, body = time.monotonic(), None
+        try:
+            if resource := await self._client.find(ref.api_version, ref.kind):
+                body = await self._client.get(
+                    resource, namespace, ref.name, metadata_only=not needs_body(ref)
+                )
+        except ApiError as error:
+            if error.status not in (400, 403, 405):
+                raise
+        same = body is not None and body["metadata"].get("uid") == ref.uid
+        owner = parse_owner(ref, body) if body and same else Owner(ref=ref, readable=False)
+        self._known[namespace, ref] = (started, owner)
+        return owner

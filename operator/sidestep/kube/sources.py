@@ -1,0 +1,105 @@
+"""Which resources fill which tables of the Store, and the filling itself."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from sidestep.kube import resources
+from sidestep.kube.client import ApiError, Client
+from sidestep.kube.resources import Resource
+from sidestep.model.claim import Claim, parse_claim
+from sidestep.model.detour import Detour, parse_detour
+from sidestep.model.device_slice import DeviceSlice, parse_device_slice
+from sidestep.model.event import PodEvent, parse_event
+from sidestep.model.namespace import Namespace, parse_namespace
+from sidestep.model.node import Node, parse_node
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.policy import Policy, parse_policy
+from sidestep.model.record import Json, Record
+from sidestep.model.store import Store
+from sidestep.model.volumes import (
+    StorageClass,
+    Volume,
+    VolumeClaim,
+    parse_storage_class,
+    parse_volume,
+    parse_volume_claim,
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    resource: Resource
+    kind: type[Record]
+    # Returns None for an object that is of no interest.
+    parse: Callable[[Json], Record | None]
+    fields: str = ""
+    # For how many seconds a deleted object stays in the Store.
+    lingers: float = 0
+
+    def put(self, store: Store, body: Json) -> None:
+        try:
+            record = self.parse(body)
+        except Exception as error:  # One bad object never stops the rest.
+            meta = body.get("metadata") or {}
+            log.warning(
+                "Skipping %s %s/%s: %r",
+                self.resource.kind,
+                meta.get("namespace", ""),
+                meta.get("name"),
+                error,
+            )
+            return
+        if record is not None:
+            store.table(self.kind).put(record)
+
+
+# A field selector cannot say "Warning or Pulling", so it names the common Normal events instead,
+# and the one Warning that is about no node.
+_ROUTINE = ("Scheduled", "Pulled", "Created", "Started", "Killing", "FailedScheduling")
+_EVENT_FIELDS = ",".join(("involvedObject.kind=Pod", *(f"reason!={reason}" for reason in _ROUTINE)))
+
+NAMESPACES = Source(resources.NAMESPACES, Namespace, parse_namespace)
+NODES = Source(resources.NODES, Node, parse_node)
+PODS = Source(resources.PODS, Pod, parse_pod)
+EVENTS = Source(resources.EVENTS, PodEvent, parse_event, _EVENT_FIELDS)
+# Deleting a CRD deletes its objects first. A policy's limits must hold until the CRD is seen to be gone.
+POLICIES = Source(resources.POLICIES, Policy, parse_policy, lingers=10)
+DETOURS = Source(resources.DETOURS, Detour, parse_detour)
+STORAGE = (
+    Source(resources.VOLUME_CLAIMS, VolumeClaim, parse_volume_claim),
+    Source(resources.VOLUMES, Volume, parse_volume),
+    Source(resources.STORAGE_CLASSES, StorageClass, parse_storage_class),
+)
+# What the operator watches, apart from DRA and its features' own resources.
+CORE = (NAMESPACES, NODES, PODS, EVENTS, POLICIES, DETOURS, *STORAGE)
+
+
+async def dra_sources(client: Client) -> tuple[Source, ...]:
+    """Claims, then slices; nothing on a cluster without DRA."""
+    claims, slices = await client.find_dra("ResourceClaim"), await client.find_dra("ResourceSlice")
+    if not (claims and slices):
+        return ()
+    return Source(claims, Claim, parse_claim), Source(slices, DeviceSlice, parse_device_slice)
+
+
+async def fill(
+    client: Client,
+    store: Store,
+    sources: Iterable[Source],
+    namespace: str = "",
+    *,
+    on_page: Callable[[Source, Json], None] = lambda source, page: None,
+) -> None:
+    """Fills the Store once, for a report. An API that the cluster does not serve counts as empty."""
+    for source in sources:
+        try:
+            async for page in client.pages(source.resource, namespace, fields=source.fields):
+                for body in page["items"] or ():
+                    source.put(store, body)
+                on_page(source, page)
+        except ApiError as error:
+            if error.status != 404:
+                raise

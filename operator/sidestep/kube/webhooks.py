@@ -1,0 +1,129 @@
+"""Our webhook configurations: what they match, and keeping their CA bundle right."""
+
+import base64
+from collections.abc import Mapping
+
+from sidestep.kube.client import Client, if_unchanged
+from sidestep.kube.resources import MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, Resource
+from sidestep.model.record import Json
+from sidestep.model.selectors import Requirement, labels_match, parse_label_selector
+from sidestep.model.store import Store
+
+NAME = "sidestep"
+STEER_PATH = "/steer"
+QUOTA_PATH = "/quota"
+TIMEOUT_SECONDS = 2
+CONFIGURATIONS = (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
+# On a dry-run pod, the webhook answers by setting this annotation. `doctor` learns that it is reached.
+PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
+# An operator that does not watch every namespace adds this one, which says which it does.
+PROBE_SCOPE = "sidestep.dev/probe-scope"
+NAME_LABEL = "kubernetes.io/metadata.name"
+
+# The namespace selector of each webhook in a configuration.
+Scope = tuple[tuple[Requirement, ...], ...]
+
+
+def left_out(own_namespace: str) -> list[str]:
+    """The namespaces that the webhooks never see."""
+    return ["kube-system", own_namespace]
+
+
+def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
+    """Each configuration's path and its one webhook, less `clientConfig`."""
+    excluded = {
+        "key": NAME_LABEL,
+        "operator": "NotIn",
+        "values": left_out(own_namespace),
+    }
+    common = {
+        "admissionReviewVersions": ["v1"],
+        "failurePolicy": "Ignore",
+        "timeoutSeconds": TIMEOUT_SECONDS,
+        "namespaceSelector": {"matchExpressions": [excluded]},
+    }
+    scalable = ["deployments", "statefulsets", "replicasets"]
+    steer = {
+        "name": "steer.sidestep.dev",
+        "sideEffects": "None",
+        # Later webhooks may add selectors or containers, which change the nodes that are eligible.
+        "reinvocationPolicy": "IfNeeded",
+        "rules": [_rule("", "v1", ["pods"], ["CREATE"])],
+    }
+    writes = ["CREATE", "UPDATE"]
+    quota = {
+        "name": "quota.sidestep.dev",
+        "sideEffects": "NoneOnDryRun",
+        "rules": [
+            _rule("apps", "v1", [*scalable, *(f"{plural}/scale" for plural in scalable)], writes),
+            _rule("batch", "v1", ["jobs", "cronjobs"], writes),
+            _rule(
+                "sparkoperator.k8s.io", "v1beta2", ["sparkapplications", "scheduledsparkapplications"], writes
+            ),
+        ],
+    }
+    return {
+        MUTATING_WEBHOOKS: (STEER_PATH, common | steer),
+        VALIDATING_WEBHOOKS: (QUOTA_PATH, common | quota),
+    }
+
+
+def _rule(group: str, version: str, plurals: list[str], operations: list[str]) -> Json:
+    return {"apiGroups": [group], "apiVersions": [version], "resources": plurals, "operations": operations}
+
+
+async def register(client: Client, own_namespace: str, url: str, bundle: bytes) -> None:
+    """Points the webhooks at an operator that runs outside the cluster."""
+    for resource, (path, webhook) in definitions(own_namespace).items():
+        target = {"url": url + path, "caBundle": base64.b64encode(bundle).decode()}
+        webhooks = [{**webhook, "clientConfig": target}]
+        current = await client.get(resource, "", NAME)
+        if current is None:
+            await client.create(resource, {"metadata": {"name": NAME}, "webhooks": webhooks})
+        elif [hook["clientConfig"].get("url") for hook in current.get("webhooks") or ()] != [url + path]:
+            version = {"resourceVersion": current["metadata"]["resourceVersion"]}
+            await client.patch(resource, "", NAME, {"metadata": version, "webhooks": webhooks})
+
+
+async def configurations(client: Client) -> dict[Resource, Json]:
+    """Those of ours that exist."""
+    found = {resource: await client.get(resource, "", NAME) for resource in CONFIGURATIONS}
+    return {resource: body for resource, body in found.items() if body}
+
+
+def installed_in(current: Mapping[Resource, Json]) -> str:
+    """The namespace of the Service that these configurations point at, if they point at one."""
+    targets = (hook["clientConfig"] for body in current.values() for hook in body.get("webhooks") or ())
+    return next((target["service"]["namespace"] for target in targets if "service" in target), "")
+
+
+async def publish(client: Client, current: Mapping[Resource, Json], bundle: bytes) -> bool:
+    """Sets `caBundle` and nothing else, since the rest is the installer's. False if it was right already."""
+    wanted, changed = base64.b64encode(bundle).decode(), False
+    for resource, body in current.items():
+        patch = [
+            {"op": "add", "path": f"/webhooks/{index}/clientConfig/caBundle", "value": wanted}
+            for index, hook in enumerate(body.get("webhooks") or ())
+            if hook["clientConfig"].get("caBundle") != wanted
+        ]
+        if patch:
+            unchanged = if_unchanged(body["metadata"]["resourceVersion"])
+            await client.patch(resource, "", NAME, [unchanged, *patch])
+            changed = True
+    return changed
+
+
+def selector_of(hook: Json) -> tuple[Requirement, ...]:
+    return parse_label_selector(hook.get("namespaceSelector"))
+
+
+async def steering_scope(client: Client) -> Scope:
+    """As it is registered, since an admin may have left more namespaces out."""
+    configuration = await client.get(MUTATING_WEBHOOKS, "", NAME) or {}
+    return tuple(map(selector_of, configuration.get("webhooks") or ()))
+
+
+def covers(scope: Scope, namespace: str, store: Store) -> bool:
+    record = store.namespaces.named("", namespace)
+    labels = record.labels if record else {NAME_LABEL: namespace}
+    return any(labels_match(selector, labels) for selector in scope)

@@ -1,0 +1,1 @@
+"""The commands that start a local cluster: lab and demo."""

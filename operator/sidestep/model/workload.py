@@ -1,0 +1,64 @@
+"""Which workload a pod belongs to, and what it has opted in to."""
+
+import msgspec
+
+from sidestep.model import names
+from sidestep.model.detour import GROUP_KIND
+from sidestep.model.modes import Mode
+from sidestep.model.optin import OptIn, first, opt_in, sources_of
+from sidestep.model.owner import Chain, JobBudget, speaking
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Settings
+from sidestep.model.record import Ref, clip
+from sidestep.model.store import Store
+
+_GATE_OPTS_IN = (f"the gate {names.STEER_GATE}", {names.STEERING: "enforce"})
+
+
+class PodWorkload(msgspec.Struct, frozen=True, kw_only=True):
+    # A pod with no controller and no group is its own workload, and no pod comes after it.
+    workload: Ref
+    chain: Chain
+    opt_in: OptIn
+
+    @property
+    def mode(self) -> Mode:
+        return self.opt_in.mode
+
+    @property
+    def settings(self) -> Settings:
+        return self.opt_in.settings
+
+    @property
+    def job(self) -> JobBudget | None:
+        """If the pod's direct controller is a Job."""
+        return self.chain[0].job if self.chain else None
+
+    @property
+    def template(self) -> str:
+        return "/".join(owner.template for owner in speaking(self.chain))
+
+    @property
+    def alone(self) -> bool:
+        return not self.chain and self.workload.kind != GROUP_KIND
+
+
+def came_gated(pod: Pod) -> bool:
+    return names.STEER_GATE in pod.gates or names.GATED in pod.annotations
+
+
+def subject_of(pod: Pod, chain: Chain, store: Store, now: float) -> PodWorkload:
+    sources = sources_of([("the pod", pod.annotations)], chain, pod.namespace, store)
+    if came_gated(pod):
+        sources.append(_GATE_OPTS_IN)
+    _, group = first(sources, names.WORKLOAD_GROUP) or ("", "")
+    top = chain[-1].ref if chain else pod.ref
+    return PodWorkload(
+        workload=group_ref(group) if group.strip() else top,
+        chain=chain,
+        opt_in=opt_in(names.STEERING, sources, pod.namespace, store, now),
+    )
+
+
+def group_ref(name: str) -> Ref:
+    return Ref(names.API_VERSION, GROUP_KIND, clip(name.strip(), 253))

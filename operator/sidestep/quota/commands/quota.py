@@ -1,0 +1,147 @@
+"""`sidestep quota`"""
+
+from collections.abc import Sequence
+
+import click
+
+from sidestep.cli import options
+from sidestep.cli.output import print_data, print_table, say
+from sidestep.kube.client import Client
+from sidestep.model.errors import SidestepError
+from sidestep.model.record import Json
+from sidestep.quota.commands.check import check, read_classes, standing
+from sidestep.quota.commands.files import sort_out
+from sidestep.quota.commands.manifests import Manifest, read_manifests
+from sidestep.quota.core.change import Change
+from sidestep.quota.core.headroom import QuotaHeadroom
+from sidestep.quota.core.ledger import quantities
+from sidestep.quota.core.quotas import Quota
+from sidestep.quota.core.verdict import Verdict
+
+_COLUMNS = ("hard", "used", "reserved", "free")
+
+
+def _read(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> list[Manifest] | None:
+    """Runs before connecting, so that a broken file is reported without a cluster."""
+    return [manifest for name in names for manifest in read_manifests(name)] if names else None
+
+
+@click.command()
+@click.option(
+    "-f",
+    "--filename",
+    "manifests",
+    multiple=True,
+    metavar="FILE",
+    callback=_read,
+    help="Say whether the workloads in this YAML or JSON file fit together, and exit with 1 if not. "
+    "- is standard input. May be repeated.",
+)
+@options.namespace
+@options.all_namespaces
+@click.option("-l", "--selector", metavar="LABELS", help="Show only the quotas with these labels.")
+@options.output()
+@options.with_client
+async def command(
+    client: Client,
+    manifests: list[Manifest] | None,
+    namespace: str | None,
+    all_namespaces: bool,
+    selector: str | None,
+    output: str,
+) -> None:
+    """Show what each ResourceQuota has free, or whether workloads would fit."""
+    if manifests is None:
+        await _show(client, options.scope(client, namespace, all_namespaces), selector or "", output)
+    elif all_namespaces or selector:
+        raise click.UsageError("-f cannot be combined with -A or -l")
+    else:
+        await _check(client, manifests, namespace, output)
+
+
+async def _show(client: Client, namespace: str, selector: str, output: str) -> None:
+    items = [_quota_item(quota, books) for quota, books in await standing(client, namespace, selector)]
+    if print_data({"items": items}, output):
+        return
+    if not items:
+        say(
+            f"No ResourceQuotas found in {f'the namespace {namespace}' if namespace else 'any namespace'}.",
+            err=True,
+        )
+        return
+    headers = ["NAMESPACE", "QUOTA", "RESOURCE", *map(str.upper, _COLUMNS), "SCOPES", "RESERVED FOR"]
+    rows = [
+        [
+            item["namespace"],
+            item["name"],
+            key,
+            *(item[column][key] for column in _COLUMNS),
+            ", ".join(item["scopes"]),
+            ", ".join(f"{r['kind']}/{r['name']}" for r in item["reservations"] if key in r["reserved"]),
+        ]
+        for item in items
+        for key in item["hard"]
+    ]
+    shown = slice(1 if namespace else 0, None if output == "wide" else -2)
+    print_table(headers[shown], [row[shown] for row in rows])
+
+
+def _quota_item(quota: Quota, books: QuotaHeadroom) -> Json:
+    lines = books.lines(quota)
+    return {
+        "namespace": quota.namespace,
+        "name": quota.name,
+        "scopes": [str(scope) for scope in quota.scopes],
+        **{
+            column: {key: line.show(getattr(line, column)) for key, line in lines.items()}
+            for column in _COLUMNS
+        },
+        "reservations": [
+            {"kind": entry.kind, "name": entry.name, "reserved": quantities(entry.reserved[quota.name])}
+            for entry in books.entries
+            if quota.name in entry.reserved
+        ],
+    }
+
+
+async def _check(client: Client, manifests: list[Manifest], namespace: str | None, output: str) -> None:
+    submissions, notes = sort_out(manifests, options.scope(client, namespace), insist=bool(namespace))
+    classes, items = await read_classes(client), []
+    for name, submission in submissions.items():
+        items += [_workload_item(*result) for result in await check(client, name, submission, classes)]
+    misfits = sum(not item["fits"] for item in items)
+    for warning in (*notes, *(warning for item in items for warning in item["warnings"])):
+        say(f"Warning: {warning}", err=True)
+    if not print_data({"fits": not misfits, "items": items}, output):
+        _print_verdicts(items)
+    if misfits:
+        raise SidestepError(f"{misfits} of {len(items)} workloads would not fit")
+
+
+def _workload_item(change: Change, verdict: Verdict) -> Json:
+    reasons = [reason for reason in (verdict.refusal, *verdict.obstacles) if reason]
+    return {
+        "namespace": change.namespace,
+        "kind": change.key[0],
+        "name": change.key[1],
+        "fits": not reasons,
+        "needs": {quota: quantities(amounts) for quota, amounts in verdict.needs.items()},
+        "reasons": reasons,
+        "warnings": [*verdict.cautions, *verdict.notes],
+    }
+
+
+def _print_verdicts(items: list[Json]) -> None:
+    def needs(item: Json) -> str:
+        pairs = (f"{key}={amount}" for amounts in item["needs"].values() for key, amount in amounts.items())
+        return ", ".join(dict.fromkeys(pairs)) or "nothing more"
+
+    if not items:
+        say("There are no workloads to check.", err=True)
+        return
+    print_table(
+        ["NAMESPACE", "WORKLOAD", "FITS", "NEEDS"],
+        [[i["namespace"], f"{i['kind']}/{i['name']}", "yes" if i["fits"] else "no", needs(i)] for i in items],
+    )
+    for reason in (reason for item in items for reason in item["reasons"]):
+        say(reason)

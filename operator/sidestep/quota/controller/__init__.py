@@ -1,0 +1,22 @@
+"""Wires the quota feature into the operator."""
+
+from sidestep.kube.sources import Source
+from sidestep.kube.webhooks import QUOTA_PATH
+from sidestep.model.record import identity
+from sidestep.quota.controller.ledgers import LedgerController
+from sidestep.quota.controller.metrics import RESERVATIONS
+from sidestep.quota.controller.review import Reviewer
+from sidestep.quota.core.ledger import Ledger
+from sidestep.quota.core.quotas import Quota
+from sidestep.quota.reader import CLASSES, LEDGER_SOURCE, LEDGERS, QUOTAS
+from sidestep.runtime.manager import Runtime
+
+
+async def install(runtime: Runtime) -> None:
+    await runtime.client.require(LEDGERS)
+    # The Store need only know which namespaces have a quota: decisions read the figures live.
+    quotas = Source(QUOTAS, Quota, lambda body: Quota(**identity(body)))
+    runtime.sources += [quotas, LEDGER_SOURCE, *CLASSES]
+    runtime.webhooks[QUOTA_PATH] = Reviewer(runtime).review
+    runtime.leader_loops["quota"] = LedgerController(runtime).run
+    RESERVATIONS.set_function(lambda: sum(len(ledger.entries) for ledger in runtime.store.table(Ledger)))

@@ -1,0 +1,114 @@
+"""The validating webhook."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from sidestep.kube.client import ApiError
+from sidestep.model.modes import Mode
+from sidestep.model.optin import OptIn
+from sidestep.model.record import Json, Ref, controller_of, printable
+from sidestep.quota.controller.batcher import AdmissionBatcher
+from sidestep.quota.controller.metrics import UNRESERVED, VERDICTS
+from sidestep.quota.core.adapters.registry import exemption
+from sidestep.quota.core.change import Change, consent, decides_alone, scaled, scales_up, written
+from sidestep.quota.core.defaults import Defaults
+from sidestep.quota.core.fields import FieldError
+from sidestep.quota.core.quotas import Quota
+from sidestep.quota.core.verdict import unreadable
+from sidestep.quota.reader import WORKLOADS
+from sidestep.runtime.admission import ADMIT, DEADLINE, Answer
+from sidestep.runtime.manager import Runtime
+
+log = logging.getLogger(__name__)
+
+_BY_PLURAL = {resource.plural: resource for resource in WORKLOADS.values()}
+
+
+class Reviewer:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._desk = AdmissionBatcher(runtime)
+
+    async def review(self, request: Json) -> Answer:
+        # What is optional must end well before the deadline, past which a refusal would be lost.
+        spare_until = asyncio.get_running_loop().time() + DEADLINE - 0.5
+        change = await self._scaled(request) if request.get("subResource") == "scale" else written(request)
+        if change is None or exemption(change.new):
+            return ADMIT
+        mode, opted = await self._consent(change)
+        warnings = [message for _, message in opted.warnings]
+        for reason, message in opted.warnings:
+            self._event(change, reason, message)
+        if mode is Mode.DISABLED or not change.may_grow:
+            return Answer(warnings=warnings)
+        try:
+            _, demand = change.demands(Defaults())
+        except FieldError as error:
+            _count(change, "unreadable")
+            return Answer(warnings=[*warnings, unreadable(change, error)])
+
+        labels = demand.ownership.labels if demand.parts and not demand.scheduled else None
+        verdict = await self._desk.decide(change, labels)
+        warnings += verdict.warnings
+        UNRESERVED.inc(verdict.unreserved)
+        if not verdict.refusal:
+            _count(change, "admitted")
+            return Answer(warnings=warnings)
+        if not change.old and await self._exists(change, spare_until):
+            return ADMIT  # The API server's "already exists" is the true answer, and controllers rely on it.
+        refuses = mode is Mode.ENFORCE and not change.may_be_autoscaling
+        _count(change, "refused" if refuses else "warned")
+        if not change.dry_run:
+            log.info(
+                "%s: %s", "Refused" if refuses else "Admitted with a warning", printable(verdict.refusal)
+            )
+        if refuses:
+            return Answer(refusal=verdict.refusal, warnings=warnings)
+        self._event(change, "ExceedsQuota", verdict.refusal)
+        return Answer(warnings=[verdict.refusal, *warnings])
+
+    async def _scaled(self, request: Json) -> Change | None:
+        """A Scale has neither annotations nor a template, so the workload has to be read."""
+        namespace = request["namespace"]
+        if not (scales_up(request) and self._has_quota(namespace)):
+            return None
+        resource = _BY_PLURAL[request["resource"]["resource"]]
+        old = await self._runtime.client.get(resource, namespace, request["name"])
+        return scaled(request, old) if old else None
+
+    async def _consent(self, change: Change) -> tuple[Mode, OptIn]:
+        """Reads the owners only where they could matter."""
+        runtime = self._runtime
+        mode, opted = consent(change, (), runtime.store, time.time())
+        controller = controller_of(change.new["metadata"])
+        settled = (mode is Mode.DISABLED and decides_alone(change)) or not self._has_quota(change.namespace)
+        if not controller or settled or not change.may_grow:
+            return mode, opted
+        chain = await runtime.owners.chain(change.namespace, controller)
+        return consent(change, chain, runtime.store, time.time())
+
+    def _has_quota(self, namespace: str) -> bool:
+        return bool(self._runtime.store.table(Quota).within(namespace))
+
+    async def _exists(self, change: Change, until: float) -> bool:
+        kind, name = change.key
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout_at(until):
+                found = await self._runtime.client.get(
+                    WORKLOADS[kind], change.namespace, name, metadata_only=True
+                )
+                return found is not None and not found["metadata"].get("deletionTimestamp")
+        return False
+
+    def _event(self, change: Change, reason: str, message: str) -> None:
+        if change.dry_run:
+            return
+        about = Ref(change.new["apiVersion"], *change.key, change.new["metadata"].get("uid", ""))
+        self._runtime.writer.event(about, change.namespace, reason, message, warning=True)
+
+
+def _count(change: Change, verdict: str) -> None:
+    if not change.dry_run:
+        VERDICTS.labels(change.key[0], verdict).inc()

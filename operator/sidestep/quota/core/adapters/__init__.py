@@ -1,0 +1,1 @@
+"""One adapter for each workload kind, which works out the pods that it will create."""

@@ -1,0 +1,109 @@
+"""What ResourceQuota charges for one pod, DRA claim or volume claim."""
+
+import msgspec
+
+from sidestep.model.quantity import ONE
+from sidestep.model.record import Json
+from sidestep.model.requests import Resources, largest, pod_limits, pod_requests, total
+from sidestep.quota.core.fields import Field
+
+POD_OBJECTS = "count/pods"
+_CLAIMS = "count/resourceclaims.resource.k8s.io"
+_DEVICES = ".deviceclass.resource.k8s.io/devices"
+_VOLUMES = "persistentvolumeclaims"
+_STORAGE = "requests.storage"
+_COMPUTE = ("cpu", "memory", "ephemeral-storage")
+# `allocationMode: All` is charged as the most devices that one claim can hold.
+_ALL_DEVICES = 32
+
+
+class Traits(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """What a quota's scopes ask of a pod."""
+
+    terminating: bool = False
+    best_effort: bool = False
+    priority_class: str = ""
+    cross_namespace_affinity: bool = False
+
+
+class Part(msgspec.Struct, frozen=True, kw_only=True):
+    """`count` objects that are charged alike."""
+
+    role: str = ""
+    count: int = 1
+    charge: Resources
+    # None for anything but a pod. No scoped quota matches those.
+    traits: Traits | None = None
+    # The CPU and memory keys that some container leaves unset.
+    unset: frozenset[str] = frozenset()
+    # Why the API server will find these pods invalid once it has applied its defaults, if so.
+    flaw: str = ""
+
+    def times(self, count: int) -> "Part":
+        return msgspec.structs.replace(self, count=count)
+
+
+def canonical(key: str) -> str:
+    """Quotas have two spellings for some keys, and charges use one."""
+    if key in _COMPUTE or key.startswith("hugepages-"):
+        return f"requests.{key}"
+    return _VOLUMES if key == f"count/{_VOLUMES}" else key
+
+
+def is_claim_key(key: str) -> bool:
+    return key == _CLAIMS or key.endswith(_DEVICES)
+
+
+def is_volume_key(key: str) -> bool:
+    return key.endswith((_VOLUMES, _STORAGE))
+
+
+def pod_charge(spec: Json, status: Json | None = None) -> dict[str, int]:
+    """For a spec that has been through defaulting and admission."""
+    charge = {"pods": ONE, POD_OBJECTS: ONE}
+    for name, amount in pod_requests(spec, status).items():
+        extended = "/" in name and "kubernetes.io/" not in name
+        if extended or name in _COMPUTE or name.startswith("hugepages-"):
+            charge[f"requests.{name}"] = amount
+    limits = pod_limits(spec, status)
+    return charge | {f"limits.{name}": limits[name] for name in _COMPUTE if name in limits}
+
+
+def pod_traits(spec: Field, *, best_effort: bool, default_priority_class: str = "") -> Traits:
+    terms = []
+    for kind in ("podAffinity", "podAntiAffinity"):
+        rules = spec["affinity"][kind]
+        terms += rules["requiredDuringSchedulingIgnoredDuringExecution"].each()
+        terms += [
+            w["podAffinityTerm"] for w in rules["preferredDuringSchedulingIgnoredDuringExecution"].each()
+        ]
+    return Traits(
+        terminating=bool(spec["activeDeadlineSeconds"]),
+        best_effort=best_effort,
+        priority_class=spec["priorityClassName"].text() or default_priority_class,
+        cross_namespace_affinity=any(t["namespaces"].each() or t["namespaceSelector"] for t in terms),
+    )
+
+
+def claim_charge(spec: Field) -> dict[str, int]:
+    def devices(request: Field) -> Resources:
+        count = _ALL_DEVICES if request["allocationMode"].text() == "All" else request["count"].count(1)
+        return {request["deviceClassName"].text() + _DEVICES: count * ONE}
+
+    # Any one alternative may be chosen, so each class is charged its largest. v1beta1 has no `exactly`.
+    requests = (
+        largest(map(devices, request["firstAvailable"].each() or [request["exactly"] or request]))
+        for request in spec["devices"]["requests"].each()
+    )
+    return total([{_CLAIMS: ONE}, *requests])
+
+
+def volume_charge(claim: Field, default_class: str = "") -> dict[str, int]:
+    spec, beta = claim["spec"], claim["metadata"]["annotations"]["volume.beta.kubernetes.io/storage-class"]
+    size = -(-spec["resources"]["requests"]["storage"].quantity() // ONE) * ONE
+    charge = {_VOLUMES: ONE, _STORAGE: size}
+    named = spec["storageClassName"] if beta.value is None else beta
+    # An empty name asks for no class, and a missing one for the default.
+    if storage_class := default_class if named.value is None else named.text():
+        charge |= {f"{storage_class}.storageclass.storage.k8s.io/{key}": n for key, n in charge.items()}
+    return charge

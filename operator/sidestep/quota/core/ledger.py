@@ -1,0 +1,116 @@
+"""The record of a QuotaLedger: the workloads that were admitted and may not have all their pods yet."""
+
+import contextlib
+import enum
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from sidestep.model.errors import SidestepError
+from sidestep.model.names import API_VERSION
+from sidestep.model.quantity import format_quantity
+from sidestep.model.record import Json, Record, identity
+from sidestep.model.requests import Resources, parse_resources
+from sidestep.model.times import format_time, parse_time
+from sidestep.quota.core.charges import Part, Traits
+from sidestep.quota.core.demand import Ownership
+from sidestep.quota.core.usage import Key
+
+NAME = "quota"
+# Keeps the ledger well below etcd's limit on the size of an object.
+MAX_ENTRIES = 500
+
+
+class State(enum.StrEnum):
+    ADMITTED = "Admitted"
+    CONFIRMED = "Confirmed"
+    STARTED = "Started"
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    """Of several with one key, from writes that raced or failed, the largest holds."""
+
+    kind: str
+    name: str
+    uid: str
+    generation: int
+    state: State = State.ADMITTED
+    admitted_at: float
+    expires_at: float
+    # The whole demand. What is left to reserve is worked out from the pods whenever it matters.
+    parts: Sequence[Part]
+    ownership: Ownership
+    # By quota, as last worked out. It is there for people to read.
+    reserved: Mapping[str, Resources] = {}
+
+    @property
+    def key(self) -> Key:
+        return self.kind, self.name
+
+
+class Ledger(Record, frozen=True, kw_only=True, gc=False):
+    entries: tuple[Entry, ...] = ()
+
+
+def parse_ledger(body: Json) -> Ledger:
+    entries = []
+    for raw in (body.get("status") or {}).get("reservations") or ():
+        # An entry that someone has edited into nonsense reserves nothing, and goes with the next write.
+        with contextlib.suppress(SidestepError, KeyError, ValueError, msgspec.ValidationError):
+            entries.append(_parse_entry(raw))
+    return Ledger(**identity(body), entries=tuple(entries))
+
+
+def _parse_entry(raw: Json) -> Entry:
+    return Entry(
+        kind=raw["kind"],
+        name=raw["name"],
+        uid=raw["uid"],
+        generation=raw["generation"],
+        state=State(raw["state"]),
+        admitted_at=parse_time(raw["admittedAt"]),
+        expires_at=parse_time(raw["expiresAt"]),
+        parts=[
+            Part(
+                role=part["role"],
+                count=part["count"],
+                charge=parse_resources(part["each"]),
+                traits=msgspec.convert(part.get("pod"), Traits | None),
+            )
+            for part in raw["demand"]
+        ],
+        ownership=msgspec.convert(raw.get("owns", {}), Ownership),
+        reserved={quota: parse_resources(amounts) for quota, amounts in raw.get("reserved", {}).items()},
+    )
+
+
+def ledger_body(ledger: Ledger, entries: Sequence[Entry]) -> Json:
+    """Writing it fails if the ledger has changed since `ledger` was read."""
+    meta = {"name": NAME, "namespace": ledger.namespace}
+    if ledger.uid:
+        meta |= {"uid": ledger.uid, "resourceVersion": str(ledger.version)}
+    status = {"workloads": len({entry.key for entry in entries}), "reservations": [*map(entry_body, entries)]}
+    return {"apiVersion": API_VERSION, "kind": "QuotaLedger", "metadata": meta, "status": status}
+
+
+def entry_body(entry: Entry) -> Json:
+    return {
+        "kind": entry.kind,
+        "name": entry.name,
+        "uid": entry.uid,
+        "generation": entry.generation,
+        "state": entry.state.value,
+        "admittedAt": format_time(entry.admitted_at),
+        "expiresAt": format_time(entry.expires_at),
+        "reserved": {quota: quantities(amounts) for quota, amounts in entry.reserved.items()},
+        "demand": [
+            {"role": part.role, "count": part.count, "each": quantities(part.charge)}
+            | ({} if part.traits is None else {"pod": msgspec.to_builtins(part.traits)})
+            for part in entry.parts
+        ],
+        "owns": msgspec.to_builtins(entry.ownership),
+    }
+
+
+def quantities(amounts: Resources) -> dict[str, str]:
+    return {key: format_quantity(amount, key) for key, amount in amounts.items()}

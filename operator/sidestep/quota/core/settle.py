@@ -1,0 +1,105 @@
+"""Brings ledger entries up to date with their workloads and pods."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from sidestep.model.record import Json
+from sidestep.model.requests import largest
+from sidestep.model.times import parse_time
+from sidestep.quota.core.adapters.registry import SPARK, demand_of, exemption
+from sidestep.quota.core.charges import Part, canonical
+from sidestep.quota.core.defaults import Defaults
+from sidestep.quota.core.fields import FieldError
+from sidestep.quota.core.ledger import Entry, State
+from sidestep.quota.core.quotas import Quota
+from sidestep.quota.core.usage import LIVE, Key, NamespaceUsage
+
+# For the API server to store what was admitted.
+CONFIRM_WITHIN = 30.0
+# For its pods to be created. A Spark driver may pull its image for minutes before it asks for executors.
+START_WITHIN = 900.0
+# An entry outlives its reservation by more than a review can last, and until `status.used` is steady.
+LINGER = 5.0
+
+
+def settle(
+    entries: Iterable[Entry],
+    workloads: Mapping[Key, Json | None],
+    quotas: Sequence[Quota],
+    census: NamespaceUsage,
+    defaults: Defaults,
+    now: float,
+) -> list[Entry]:
+    """`workloads` were read after the entries. None is one that does not exist; one not read is left out."""
+    by_key: dict[Key, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if now < entry.admitted_at + START_WITHIN:
+            by_key[entry.key].append(entry)
+    kept: list[Entry] = []
+    for key, rivals in by_key.items():
+        if key not in workloads:
+            kept += rivals
+            continue
+        body = workloads[key]
+        meta = body["metadata"] if body else {}
+        mine = [entry for entry in rivals if entry.uid == meta.get("uid")]
+        stored = [entry for entry in mine if entry.generation <= meta.get("generation", 0)]
+        if body and stored and (confirmed := _confirm(stored, body, defaults)):
+            kept += _advance(confirmed, _has_started(confirmed, quotas, census), now)
+        # A create cannot succeed once another object has its name, nor an update once its object is gone.
+        pending = [e for e in mine if e not in stored] if body else [e for e in rivals if e.generation <= 1]
+        kept += [entry for entry in pending if entry.state is State.ADMITTED and now < entry.expires_at]
+    return kept
+
+
+def next_look(entries: Iterable[Entry], now: float) -> float:
+    """In how many seconds to settle again. Most pods come within a second, so older entries can wait."""
+    return min(min((now - entry.admitted_at) / 4, entry.expires_at - now) for entry in entries)
+
+
+def _confirm(stored: list[Entry], body: Json, defaults: Defaults) -> Entry | None:
+    """The demand follows the workload down, but not up past what was admitted."""
+    newest = max(stored, key=lambda entry: (entry.generation, entry.admitted_at))
+    ended_at = parse_time((body.get("status") or {}).get("terminationTime"))
+    if newest.kind == SPARK and newest.generation > 1 and 0 < ended_at <= newest.admitted_at:
+        body = {**body, "status": {}}  # It is about to be run again, and the status is the last run's.
+    try:
+        demand = demand_of(body, defaults)
+    except FieldError:
+        return None
+    admitted = [part for entry in stored for part in entry.parts]
+    parts = [capped for part in demand.parts if (capped := _capped(part, admitted)).count]
+    return replace(newest, parts=parts, ownership=demand.ownership) if parts and not exemption(body) else None
+
+
+def _capped(part: Part, admitted: list[Part]) -> Part:
+    alike = [other for other in admitted if other.role == part.role]
+    most = largest(other.charge for other in alike)
+    return replace(
+        part,
+        count=min(part.count, max((other.count for other in alike), default=0)),
+        charge={key: min(amount, most[key]) for key, amount in part.charge.items() if key in most},
+    )
+
+
+def _advance(entry: Entry, started: bool, now: float) -> list[Entry]:
+    if not started:
+        return [replace(entry, state=State.CONFIRMED, expires_at=entry.admitted_at + START_WITHIN)]
+    if entry.state is not State.STARTED:
+        return [replace(entry, state=State.STARTED, expires_at=now + LINGER)]
+    return [entry] if now < entry.expires_at else []
+
+
+def _has_started(entry: Entry, quotas: Sequence[Quota], census: NamespaceUsage) -> bool:
+    """Only as many pods count as are wanted: in a rollout, old and new ones add up to more than will stay."""
+    live = [part for part in census.own(entry.key, entry.ownership, entry.parts) if part.role == LIVE]
+    for quota in quotas:
+        for key, amount in quota.charge(entry.parts).items():
+            name = canonical(key)
+            wanted = sum(part.count for part in entry.parts if name in part.charge and quota.covers(part))
+            held = sorted((part.charge.get(name, 0) for part in live if quota.covers(part)), reverse=True)
+            if sum(held[:wanted]) < amount:
+                return False
+    return True

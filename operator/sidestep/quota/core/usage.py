@@ -1,0 +1,124 @@
+"""The objects that are charged to a namespace's quotas just now, and whose they are."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from sidestep.model.quantity import ONE
+from sidestep.model.record import Json, controller_of
+from sidestep.model.times import parse_time
+from sidestep.quota.core.adapters.registry import SPARK
+from sidestep.quota.core.adapters.spark import APP_LABEL
+from sidestep.quota.core.charges import POD_OBJECTS, Part, claim_charge, pod_charge, pod_traits, volume_charge
+from sidestep.quota.core.demand import Ownership
+from sidestep.quota.core.fields import Field
+
+# A workload's kind and name. Pods of an earlier one by that name make way, so they count as its own.
+Key = tuple[str, str]
+LIVE, LEAVING = "live", "leaving"
+_HASH = "pod-template-hash"
+
+
+class NamespaceUsage:
+    def __init__(
+        self,
+        pods: Iterable[Json] = (),
+        claims: Iterable[Json] = (),
+        volumes: Iterable[Json] = (),
+        *,
+        now: float = 0,
+        complete: bool = False,
+    ) -> None:
+        """`complete` says that these are all there are, and not only those of some workloads."""
+        self.complete = complete
+        self.parts: list[Part] = []
+        self._of_pod: dict[str, list[Part]] = {}
+        # Names by UID.
+        self._pods: dict[Key, dict[str, str]] = defaultdict(dict)
+        self._orphans: list[Json] = []
+        self._numbered: dict[str, list[tuple[int, Part]]] = defaultdict(list)
+        for pod in pods:
+            self._add_pod(pod, now)
+        for claim in claims:
+            self._add(claim["metadata"], Part(role=LIVE, charge=claim_charge(Field(claim)["spec"])))
+        for volume in volumes:
+            part = Part(role=LIVE, charge=volume_charge(Field(volume)))
+            self._add(volume["metadata"], part)
+            prefix, _, ordinal = volume["metadata"]["name"].rpartition("-")
+            if ordinal.isdigit():
+                self._numbered[prefix].append((int(ordinal), part))
+
+    def own(self, key: Key, ownership: Ownership, demand: Iterable[Part] = ()) -> list[Part]:
+        """Each has the role LIVE or LEAVING.
+
+        One that stays, such as a resized pod or an expanded volume, counts as its place in `demand`.
+        """
+        places = {part.role: replace(part, role=LIVE, count=1) for part in demand}
+        pod_place = places.get("pod") if ownership.keeps_pods else None
+        adopted = [meta["uid"] for meta in self._orphans if _adopts(key, ownership, meta)]
+        pods = self._pods.get(key, {})
+        # A Spark executor's controller is its driver.
+        theirs = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
+        first, end = ownership.ordinals
+        return [
+            *(
+                pod_place if pod_place and part.role == LIVE and part.traits is not None else part
+                for uid in {*pods, *theirs, *adopted}
+                for part in self._of_pod[uid]
+            ),
+            *(
+                places.get(f"volume {prefix.removesuffix(f'-{key[1]}')}", part)
+                for prefix in ownership.volume_prefixes
+                for ordinal, part in self._numbered.get(prefix, ())
+                if first <= ordinal < end
+            ),
+        ]
+
+    def _add_pod(self, pod: Json, now: float) -> None:
+        meta, status = pod["metadata"], pod.get("status") or {}
+        if meta["uid"] in self._of_pod:
+            return
+        deleted_at = parse_time(meta.get("deletionTimestamp"))
+        overdue = deleted_at and now > deleted_at + meta.get("deletionGracePeriodSeconds", 0)
+        ended = overdue or status.get("phase") in ("Succeeded", "Failed")
+        part = Part(
+            role=LEAVING if deleted_at else LIVE,
+            charge={POD_OBJECTS: ONE} if ended else pod_charge(pod["spec"], status),
+            traits=pod_traits(Field(pod["spec"]), best_effort=status.get("qosClass") == "BestEffort"),
+        )
+        self.parts.append(part)
+        self._of_pod[meta["uid"]] = [] if ended else [part]
+        keys = _workloads(meta)
+        for key in keys:
+            self._pods[key][meta["uid"]] = meta["name"]
+        if not keys:
+            self._orphans.append(meta)
+
+    def _add(self, meta: Json, part: Part) -> None:
+        self.parts.append(part)
+        if (pod := controller_of(meta)) and self._of_pod.get(pod.uid):
+            self._of_pod[pod.uid].append(part)
+
+
+def _adopts(key: Key, ownership: Ownership, orphan: Json) -> bool:
+    """A bare pod that only shares the labels, such as a copy made for debugging, stays beside the rest."""
+    (kind, name), labels = key, orphan.get("labels") or {}
+    if kind == "Deployment" and _HASH not in labels:
+        return False
+    if kind == "StatefulSet" and not re.fullmatch(rf"{re.escape(name)}-[0-9]+", orphan["name"]):
+        return False
+    return bool(ownership.labels) and ownership.labels.items() <= labels.items()
+
+
+def _workloads(meta: Json) -> list[Key]:
+    labels, controller = meta.get("labels") or {}, controller_of(meta)
+    keys = [(controller.kind, controller.name)] if controller else []
+    # A Deployment names each ReplicaSet after itself and the hash, which spares reading them.
+    suffix = f"-{labels.get(_HASH)}"
+    if controller and controller.kind == "ReplicaSet" and controller.name.endswith(suffix):
+        keys.append(("Deployment", controller.name.removesuffix(suffix)))
+    if APP_LABEL in labels:
+        keys.append((SPARK, labels[APP_LABEL]))
+    return keys

@@ -1,0 +1,162 @@
+"""Reads what a quota decision rests on, for the webhook, the leader and the report alike.
+
+Everything about the namespace is read live, and the ledger first. An entry goes only after its pods were
+charged, so whatever has left the ledger is in the quotas and pods that are read after it.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from sidestep.kube import resources
+from sidestep.kube.client import ApiError, Client
+from sidestep.kube.resources import Resource
+from sidestep.kube.sources import Source
+from sidestep.model.names import GROUP
+from sidestep.model.record import Json, Labels
+from sidestep.model.store import Store
+from sidestep.quota.core.adapters.registry import KINDS
+from sidestep.quota.core.charges import POD_OBJECTS, is_claim_key, is_volume_key
+from sidestep.quota.core.defaults import (
+    Defaults,
+    PriorityClass,
+    RuntimeClass,
+    defaults_of,
+    parse_priority_class,
+    parse_runtime_class,
+)
+from sidestep.quota.core.headroom import QuotaHeadroom
+from sidestep.quota.core.ledger import NAME, Ledger, parse_ledger
+from sidestep.quota.core.quotas import Quota, parse_quota
+from sidestep.quota.core.settle import settle
+from sidestep.quota.core.usage import Key, NamespaceUsage
+
+QUOTAS = Resource("", "v1", "resourcequotas", "ResourceQuota")
+LIMIT_RANGES = Resource("", "v1", "limitranges", "LimitRange")
+LEDGERS = Resource(GROUP, "v1alpha1", "quotaledgers", "QuotaLedger")
+WORKLOADS = {
+    name: Resource(kind.group, kind.version, f"{name.lower()}s", name) for name, kind in KINDS.items()
+}
+
+LEDGER_SOURCE = Source(LEDGERS, Ledger, parse_ledger)
+CLASSES = (
+    Source(
+        Resource("scheduling.k8s.io", "v1", "priorityclasses", "PriorityClass", namespaced=False),
+        PriorityClass,
+        parse_priority_class,
+    ),
+    Source(
+        Resource("node.k8s.io", "v1", "runtimeclasses", "RuntimeClass", namespaced=False),
+        RuntimeClass,
+        parse_runtime_class,
+    ),
+)
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+_CALLS_AT_ONCE = 16
+
+
+@dataclass
+class QuotaState:
+    """One namespace, as read for one decision."""
+
+    ledger: Ledger
+    quotas: list[Quota]
+    limit_ranges: list[Json]
+    claim_templates: list[Json] | None = None
+
+    def counts(self, wanted: Callable[[str], bool]) -> bool:
+        return any(wanted(key) for quota in self.quotas for key in quota.hard)
+
+    @property
+    def counts_finished_pods(self) -> bool:
+        return self.counts(POD_OBJECTS.__eq__)
+
+    def defaults(self, store: Store) -> Defaults:
+        return defaults_of(store, self.limit_ranges, self.claim_templates)
+
+
+async def read_ledger(client: Client, namespace: str) -> Ledger:
+    body = await client.get(LEDGERS, namespace, NAME)
+    return parse_ledger(body) if body else Ledger(namespace=namespace, name=NAME)
+
+
+async def read_quotas(client: Client, namespace: str) -> list[Quota]:
+    return [parse_quota(body) for body in await client.items(QUOTAS, namespace)]
+
+
+async def read_survey(client: Client, ledger: Ledger) -> QuotaState:
+    namespace = ledger.namespace
+    survey = QuotaState(
+        ledger, *await asyncio.gather(read_quotas(client, namespace), client.items(LIMIT_RANGES, namespace))
+    )
+    if survey.counts(is_claim_key):
+        survey.claim_templates = await dra_items(client, "ResourceClaimTemplate", namespace)
+    return survey
+
+
+async def dra_items(client: Client, kind: str, namespace: str) -> list[Json]:
+    resource = await client.find_dra(kind)
+    return await client.items(resource, namespace) if resource else []
+
+
+async def read_workloads(client: Client, namespace: str, keys: Iterable[Key]) -> dict[Key, Json | None]:
+    """Leaves out those that cannot be read."""
+    found: dict[Key, Json | None] = {}
+    slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def read(kind: str, name: str) -> None:
+        try:
+            async with slots:
+                found[kind, name] = await client.get(WORKLOADS[kind], namespace, name)
+        except ApiError:
+            return
+
+    await asyncio.gather(*(read(*key) for key in keys if key[0] in WORKLOADS))
+    return found
+
+
+async def read_census(
+    client: Client, survey: QuotaState, only: Sequence[Labels] | None = None
+) -> NamespaceUsage:
+    """`only` keeps to the pods with one of these sets of labels, where listing all would take too long."""
+    namespace = survey.ledger.namespace
+    fields = "" if survey.counts_finished_pods else _UNFINISHED
+    selectors = {",".join(f"{key}={value}" for key, value in labels.items()) for labels in only or ()}
+    complete = only is None or "" in selectors
+    slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def pods(selector: str) -> list[Json]:
+        async with slots:
+            return await client.items(resources.PODS, namespace, labels=selector, fields=fields)
+
+    lists = await asyncio.gather(*map(pods, [""] if complete else selectors))
+    claims = await dra_items(client, "ResourceClaim", namespace) if survey.counts(is_claim_key) else []
+    volumes = await client.items(resources.VOLUME_CLAIMS, namespace) if survey.counts(is_volume_key) else []
+    if not complete:
+        # `status.used` must now stand for the rest, so it has to be at least as new as these pods.
+        survey.quotas = await read_quotas(client, namespace)
+    return NamespaceUsage(
+        (pod for found in lists for pod in found), claims, volumes, now=time.time(), complete=complete
+    )
+
+
+async def read_books(
+    client: Client,
+    survey: QuotaState,
+    defaults: Defaults,
+    *,
+    only: Sequence[Labels] | None = None,
+    max_workloads: int | None = None,
+) -> QuotaHeadroom:
+    """The exact books. Entries past `max_workloads` are taken as they stand."""
+    ledger = survey.ledger
+    keys = list(dict.fromkeys(entry.key for entry in ledger.entries))[:max_workloads]
+    if only is not None:
+        only = [*only, *(entry.ownership.labels for entry in ledger.entries)]
+    workloads: Mapping[Key, Json | None]
+    workloads, census = await asyncio.gather(
+        read_workloads(client, ledger.namespace, keys), read_census(client, survey, only)
+    )
+    entries = settle(ledger.entries, workloads, survey.quotas, census, defaults, time.time())
+    return QuotaHeadroom(survey.quotas, entries, census)

@@ -1,0 +1,1 @@
+"""What the running operator gives its features: watches, work queues, webhook server and Writer."""

@@ -1,0 +1,86 @@
+"""Answers admission reviews, and admits the object unchanged whenever anything goes wrong.
+
+kopf's admission handlers are not used: they deny on an exception, keep a memo per reviewed object,
+deep-copy every body, and cannot serve a CRD that arrives later without watching all CRDs.
+"""
+
+import asyncio
+import base64
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from aiohttp import web
+
+from sidestep.kube.webhooks import TIMEOUT_SECONDS
+from sidestep.model.record import Json, clip, printable
+from sidestep.runtime.metrics import WEBHOOK_FAILURES, WEBHOOK_REQUESTS, WEBHOOK_SECONDS
+
+log = logging.getLogger(__name__)
+
+# A review holds two objects, and the API server takes none over 3 MiB.
+MAX_REVIEW_BYTES = 7 << 20
+DEADLINE = TIMEOUT_SECONDS - 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    patch: Sequence[Json] = ()
+    warnings: Sequence[str] = ()
+    refusal: str = ""
+
+
+ADMIT = Answer()
+# Takes the review's `request`.
+Reviewer = Callable[[Json], Awaitable[Answer]]
+
+
+class _Review(msgspec.Struct):
+    request: Json
+
+
+def admission_app(reviewers: Mapping[str, Reviewer], synced: asyncio.Event) -> web.Application:
+    async def serve(http: web.Request) -> web.Response:
+        try:
+            request = msgspec.json.decode(await http.read(), type=_Review).request
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise web.HTTPBadRequest(text=f"not an AdmissionReview: {error}") from None
+        reviewer = reviewers.get(http.path)
+        answer = await _ask(http.path[1:], reviewer, request) if reviewer and synced.is_set() else ADMIT
+        return web.Response(body=_encode(request.get("uid"), answer), content_type="application/json")
+
+    app = web.Application(client_max_size=MAX_REVIEW_BYTES)
+    app.router.add_post("/{webhook}", serve)
+    return app
+
+
+async def _ask(name: str, reviewer: Reviewer, request: Json) -> Answer:
+    WEBHOOK_REQUESTS.labels(name).inc()
+    with WEBHOOK_SECONDS.labels(name).time():
+        try:
+            async with asyncio.timeout(DEADLINE):
+                return await reviewer(request)
+        except Exception:
+            WEBHOOK_FAILURES.labels(name).inc()
+            log.exception(
+                "The %s webhook failed in the namespace %r and admits unchanged",
+                name,
+                request.get("namespace"),
+            )
+            return ADMIT
+
+
+def _encode(uid: object, answer: Answer) -> bytes:
+    response: Json = {"uid": uid, "allowed": not answer.refusal}
+    if answer.refusal:
+        response["status"] = {"code": 403, "reason": "Forbidden", "message": printable(answer.refusal)}
+    if answer.warnings:
+        response["warnings"] = [clip(printable(warning), 1024) for warning in answer.warnings]
+    if answer.patch:
+        response.update(
+            patchType="JSONPatch", patch=base64.b64encode(msgspec.json.encode(answer.patch)).decode()
+        )
+    return msgspec.json.encode(
+        {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    )

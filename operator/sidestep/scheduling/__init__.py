@@ -1,0 +1,1 @@
+"""Works out where the scheduler could place a pod. No I/O."""

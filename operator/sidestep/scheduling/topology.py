@@ -1,0 +1,96 @@
+"""Where a pod's volumes and DRA claims let it go."""
+
+from typing import NamedTuple
+
+from sidestep.model.claim import Claim
+from sidestep.model.pod import Pod
+from sidestep.model.selectors import NodeSelector, only_node
+from sidestep.model.store import Store
+from sidestep.model.volumes import StorageClass, default_class
+
+
+class NodeConstraints(NamedTuple):
+    # All must match.
+    selectors: tuple[NodeSelector, ...] = ()
+    # The node must offer devices of one of these drivers, if there are any.
+    drivers: frozenset[str] = frozenset()
+    # Why the reach cannot be known, if so.
+    doubt: str = ""
+
+
+def reach_of(pod: Pod, failed_on: list[str], store: Store) -> NodeConstraints:
+    """For the pod, or for a replacement of it. `failed_on` shows which drivers' devices it asks for."""
+    selectors: list[NodeSelector] = []
+    for name in pod.volume_claims:
+        if (found := _volume_reach(pod, name, store)) is None:
+            return NodeConstraints(
+                doubt=f"its volume claim {name} is not bound, and its volume may be on any one node"
+            )
+        selectors += found
+    for class_name in pod.ephemeral_classes:
+        storage = _storage_class(class_name, store)
+        if not (storage and storage.follows_pod):
+            return NodeConstraints(doubt="its ephemeral volume may be on any one node")
+        selectors.append(storage.reach)
+
+    needs_device = False
+    for wanted in pod.claims:
+        claim = None if wanted.template else store.claims.named(pod.namespace, wanted.name)
+        if claim and claim.allocated and _held_by_others(claim, pod, store):
+            selectors.append(claim.reach)
+        else:
+            needs_device = True
+    drivers = _likely_driver(pod, failed_on, store) if needs_device else frozenset()
+    return NodeConstraints(tuple(selector for selector in selectors if selector is not None), drivers)
+
+
+def _volume_reach(pod: Pod, name: str, store: Store) -> list[NodeSelector] | None:
+    claim = store.volume_claims.named(pod.namespace, name)
+    if claim is None:
+        return None
+    if claim.volume:
+        volume = store.volumes.named("", claim.volume)
+        users = store.pods_by_volume_claim[pod.namespace, name] if claim.exclusive else ()
+        # A volume that one node at a time can mount stays where another pod has it.
+        nodes = {p.node for p in users if p.uid != pod.uid and p.live and p.started_at}
+        return [volume.reach, *map(only_node, sorted(nodes))] if volume else None
+    if claim.selected_node:
+        return [only_node(claim.selected_node)]
+    storage = store.storage_classes.named("", claim.storage_class)
+    return [storage.reach] if storage and storage.follows_pod else None
+
+
+def _storage_class(name: str | None, store: Store) -> StorageClass | None:
+    return default_class(store.storage_classes) if name is None else store.storage_classes.named("", name)
+
+
+def _held_by_others(claim: Claim, pod: Pod, store: Store) -> bool:
+    """A pod on its way out gives its reservation up, and the claim can then be allocated anew."""
+    return any(
+        not consumer.is_pod
+        or (consumer.uid != pod.uid and (holder := store.pods.get(consumer.uid)) and holder.live)
+        for consumer in claim.consumers
+    )
+
+
+def _likely_driver(pod: Pod, failed_on: list[str], store: Store) -> frozenset[str]:
+    """A DeviceClass selects by CEL, which only the scheduler evaluates; the driver is the nearest guide.
+
+    It is one that all the nodes where the pod's kind was placed offer. Of several, the rarest is the
+    safe guess: nodes that have only a NIC driver are no way out for a pod that may want the GPU.
+    """
+    offers = {node: {s.driver for s in store.slices_by_node[node]} for node in failed_on}
+    # The kubelet removes a dead driver's slices, and a pod stuck there must still be able to leave.
+    if pod.node and not offers.get(pod.node, True):
+        return frozenset()
+    offered = [drivers for drivers in offers.values() if drivers]
+    candidates = set.intersection(*offered) if offered else set()
+    if not candidates:
+        return frozenset().union(*offered)
+    return frozenset({min(candidates, key=lambda driver: (len(_nodes_offering(driver, store)), driver))})
+
+
+def _nodes_offering(driver: str, store: Store) -> frozenset[str]:
+    return store.about_nodes(
+        ("driver", driver), lambda: frozenset(s.node for s in store.slices if s.driver == driver)
+    )

@@ -1,0 +1,94 @@
+"""`sidestep clear`"""
+
+import click
+from msgspec.structs import replace
+
+from sidestep.cli import options
+from sidestep.cli.output import say
+from sidestep.kube.client import ApiError, Client, preconditions
+from sidestep.kube.discovery import find_object
+from sidestep.kube.resources import DETOURS, NODES
+from sidestep.model.detour import detour_status, parse_detour
+from sidestep.model.errors import SidestepError
+from sidestep.steering.commands.targets import find_target, sample_of
+from sidestep.steering.reader import WorkloadReader
+
+_ATTEMPTS = 10
+
+
+@click.command("clear")
+@click.argument("target", nargs=-1, metavar="[KIND/NAME]")
+@click.option("--node", metavar="NAME", help="Forget only this node: for the workload, or else for everyone.")
+@options.namespace
+@options.all_namespaces
+@options.with_client
+async def command(
+    client: Client, *, target: tuple[str, ...], node: str | None, namespace: str | None, all_namespaces: bool
+) -> None:
+    """Forget a workload's records, or a repaired node's.
+
+    A pod that is still stuck on the node is recorded again.
+    """
+    if not (target or node):
+        raise click.UsageError("name a workload as KIND/NAME, or a node with --node")
+    await client.require(DETOURS)
+    here = options.scope(client, namespace)
+    ref = await find_target(client, target, here) if target else None
+    if ref and ref.is_a("", "Node"):
+        node = ref.name
+        ref = None
+    if ref:
+        inquiry = WorkloadReader(client, here)
+        sample = await sample_of(ref, await inquiry.members(), inquiry)
+        detours = [inquiry.detour(sample.subject.workload)]
+    else:
+        detours = list(
+            map(parse_detour, await client.items(DETOURS, "" if all_namespaces else namespace or ""))
+        )
+        detours = [d for d in detours if any(record.name == node for record in (*d.nodes, *d.ended))]
+    cleared = False
+    for detour in detours:
+        if await _clear(client, detour.namespace, detour.name, node):
+            cleared = True
+            say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
+    if not cleared:
+        if node:
+            await _check_spelling(client, node)
+        say("There was nothing to clear.")
+
+
+async def _check_spelling(client: Client, node: str) -> None:
+    try:
+        await find_object(client, NODES, "", node)
+    except ApiError as error:
+        if error.status != 403:  # Tenants may clear their own Detours, but not read nodes.
+            raise
+
+
+async def _clear(client: Client, namespace: str, name: str, node: str | None) -> bool:
+    if node is None:
+        return await client.delete(DETOURS, namespace, name)
+    for _ in range(_ATTEMPTS):
+        body = await client.get(DETOURS, namespace, name)
+        if body is None:
+            return False
+        detour = parse_detour(body)
+        nodes, ended = (
+            tuple(r for r in records if r.name != node) for records in (detour.nodes, detour.ended)
+        )
+        if (nodes, ended) == (detour.nodes, detour.ended):
+            return False
+        try:
+            if nodes or ended:
+                # A repaired node is somewhere to go, so the back-off ends too.
+                status = detour_status(replace(detour, nodes=nodes, ended=ended, backoffs=()))
+                await client.patch(
+                    DETOURS, namespace, name, {"metadata": preconditions(detour), "status": status}
+                )
+            else:
+                await client.delete(DETOURS, namespace, name, {"preconditions": preconditions(detour)})
+            return True
+        except ApiError as error:
+            if not error.overtaken:
+                raise
+    raise SidestepError(f"the Detour {namespace}/{name} keeps changing; its pods may still be failing")

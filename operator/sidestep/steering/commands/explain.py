@@ -1,0 +1,65 @@
+"""`sidestep explain`"""
+
+import time
+
+import click
+
+from sidestep.cli import options
+from sidestep.cli.notes import operator_notes
+from sidestep.cli.output import print_data, say_wrapped
+from sidestep.kube import sources
+from sidestep.kube.client import Client
+from sidestep.model.record import Ref, printable
+from sidestep.steering.commands.targets import find_target, sample_of
+from sidestep.steering.core.explain import Explanation, explain_node, explain_pod, explain_workload
+from sidestep.steering.core.plan import decide
+from sidestep.steering.reader import WorkloadReader
+
+
+@click.command("explain")
+@click.argument("target", nargs=-1, required=True, metavar="KIND/NAME")
+@options.namespace
+@options.output()
+@options.own_namespace("--operator-namespace")
+@options.with_client
+async def command(
+    client: Client, *, target: tuple[str, ...], namespace: str | None, output: str, operator_namespace: str
+) -> None:
+    """Say why a pod, workload or node was or was not acted on.
+
+    For example: pod/web-0, deploy/web, cronjob/backup, group/ci or node/worker-3.
+    """
+    namespace = options.scope(client, namespace)
+    ref, inquiry = await find_target(client, target, namespace), WorkloadReader(client, namespace)
+    is_node = ref.is_a("", "Node")
+    notes = await operator_notes(client, operator_namespace, inquiry.store, "" if is_node else namespace)
+    explanation = await (_node if is_node else _pod_or_workload)(ref, inquiry)
+    if inquiry.unread:
+        notes.append(f"You may not list {', '.join(inquiry.unread)}, so this may be incomplete.")
+    if notes:
+        explanation["Note"] = notes
+    if not print_data(explanation, output):
+        _print(explanation)
+
+
+async def _node(ref: Ref, inquiry: WorkloadReader) -> Explanation:
+    await inquiry.read(sources.NODES, sources.DETOURS, sources.POLICIES)
+    return explain_node(ref.name, inquiry.store, time.time())
+
+
+async def _pod_or_workload(ref: Ref, inquiry: WorkloadReader) -> Explanation:
+    members = await inquiry.members()
+    sample = await sample_of(ref, members, inquiry)
+    workload = sample.subject.workload
+    snapshot = await inquiry.snapshot(workload, [m.pod for m in members if m.subject.workload == workload])
+    sample = next((m for m in snapshot.members if m.pod.uid == sample.pod.uid), sample)
+    now = time.time()
+    explain = explain_pod if sample.pod.uid and ref.uid == sample.pod.uid else explain_workload
+    return explain(sample, snapshot, decide(snapshot, now), now)
+
+
+def _print(explanation: Explanation) -> None:
+    for heading, lines in explanation.items():
+        click.secho(printable(heading), bold=True)
+        for line in lines:
+            say_wrapped(line, indent="  ", hanging="  ")

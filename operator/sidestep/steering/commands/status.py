@@ -1,0 +1,108 @@
+"""`sidestep status`"""
+
+import math
+import time
+
+import click
+from msgspec.structs import replace
+
+from sidestep.cli import options
+from sidestep.cli.notes import operator_notes
+from sidestep.cli.output import fits, print_data, print_table, say, say_wrapped
+from sidestep.evidence.suspects import suspect_nodes
+from sidestep.kube import resources, sources
+from sidestep.kube.client import Client
+from sidestep.model.detour import Detour
+from sidestep.model.store import Store
+from sidestep.model.times import format_duration
+from sidestep.steering.core.explain import mode_now
+from sidestep.steering.reader import WorkloadReader
+
+
+@click.command("status")
+@options.namespace
+@options.all_namespaces
+@click.option("-l", "--selector", default="", metavar="SELECTOR", help="Only Detours with these labels.")
+@options.output()
+@options.own_namespace("--operator-namespace")
+@options.with_client
+async def command(
+    client: Client,
+    *,
+    namespace: str | None,
+    all_namespaces: bool,
+    selector: str,
+    output: str,
+    operator_namespace: str,
+) -> None:
+    """List the nodes that each workload avoids."""
+    namespace = options.scope(client, namespace, all_namespaces)
+    await client.require(resources.DETOURS)
+    bodies = await client.items(resources.DETOURS, namespace, labels=selector)
+    if print_data({"apiVersion": "v1", "kind": "List", "items": bodies}, output):
+        return
+    inquiry = WorkloadReader(client, namespace)
+    store, now = inquiry.store, time.time()
+    for body in bodies:
+        sources.DETOURS.put(store, body)
+    notes = await operator_notes(client, operator_namespace, store, namespace)
+    detours = [detour for detour in store.detours if detour.avoided(now)]
+    if detours:
+        await inquiry.read(sources.NODES, sources.POLICIES)
+        detours = [replace(detour, mode=mode_now(detour, store, now)) for detour in detours]
+        _print(detours, now, namespaces=not namespace, wide=output == "wide")
+    else:
+        whose = " by a Detour with these labels" if selector else ""
+        where = f" in the namespace {namespace}; -A looks everywhere" if namespace else ""
+        say(f"No node is avoided{whose}{where}.")
+    for note in [*notes, *_notes(store, detours, now)]:
+        say_wrapped(note, hanging="  ", err=True)
+
+
+def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
+    headers = ["NAMESPACE", "WORKLOAD", "MODE", "NODE", "FAILURES", "ENDS IN", "REASON", "REPEATS", "MESSAGE"]
+    rows = [
+        [
+            *(detour.namespace, str(detour.workload), detour.mode, record.name, str(record.failures)),
+            *(format_duration(record.expires_at - now), record.reason, str(record.repeats), record.message),
+        ]
+        for detour in detours
+        for record in detour.avoided(now)
+    ]
+    shown = slice(0 if namespaces else 1, None if wide else -2)
+    headers, rows = headers[shown], [row[shown] for row in rows]
+    if fits(headers, rows):
+        print_table(headers, rows)
+    else:
+        _print_narrow(detours, now, namespaces=namespaces, wide=wide)
+
+
+def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
+    """A table would fold in the middle of the names that the next command needs."""
+    for detour in detours:
+        say(f"{f'{detour.namespace}/' if namespaces else ''}{detour.workload} ({detour.mode})")
+        for record in detour.avoided(now):
+            left = format_duration(record.expires_at - now)
+            line = f"{record.name}: {record.failures} failed, ends in {left}, {record.reason}"
+            more = f", {record.repeats} repeats: {record.message}" if wide else ""
+            say_wrapped(line + more, indent="  ", hanging="  ")
+
+
+def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
+    notes = [
+        f"Node {name} is suspect: {n} workloads avoid it." for name, n in suspect_nodes(store, now).items()
+    ]
+    notes += [
+        f"{detour.namespace}/{detour.workload}: {condition.message}"
+        for detour in detours
+        for condition in detour.conditions
+        if condition.type != "Steering" and condition.status == "True"
+    ]
+    if store.paused_until > now:
+        left = (
+            ""
+            if math.isinf(store.paused_until)
+            else f" for another {format_duration(store.paused_until - now)}"
+        )
+        notes.append(f"Sidestep is paused{left}, and only observes; `sidestep resume` ends that.")
+    return notes

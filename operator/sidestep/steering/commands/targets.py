@@ -1,0 +1,39 @@
+"""The KIND/NAME argument of `explain` and `clear`."""
+
+import click
+
+from sidestep.kube.client import Client
+from sidestep.kube.discovery import find_object, find_resource
+from sidestep.model.detour import parse_detour
+from sidestep.model.errors import SidestepError
+from sidestep.model.record import Ref
+from sidestep.model.workload import group_ref
+from sidestep.steering.core.snapshot import Member
+from sidestep.steering.reader import WorkloadReader
+
+
+async def find_target(client: Client, words: tuple[str, ...], namespace: str) -> Ref:
+    """Takes KIND/NAME or KIND NAME. A Detour stands for its workload."""
+    kind, _, name = "/".join(words).partition("/")
+    if not (kind and name):
+        raise click.UsageError(
+            f"{' '.join(words)!r} is not KIND/NAME, such as deployment/web, pod/web-0 or group/ci"
+        )
+    if kind.lower() in ("group", "groups"):
+        return group_ref(name)
+    ref, body = await find_object(client, await find_resource(client, kind), namespace, name)
+    return parse_detour(body).workload if ref.is_a("sidestep.dev", "Detour") else ref
+
+
+async def sample_of(target: Ref, members: list[Member], inquiry: WorkloadReader) -> Member:
+    """The pod that `target` is, or else the newest one under it."""
+    under = [m for m in members if m.pod.uid == target.uid] or [
+        m
+        for m in members
+        if m.subject.workload == target or any(o.ref.uid == target.uid for o in m.subject.chain)
+    ]
+    if under:
+        return max(under, key=lambda m: (m.pod.created_at, m.pod.name))
+    if not (target.uid or inquiry.detour(target).uid):
+        raise SidestepError(f"no pod or Detour here belongs to the group {target.name!r}")
+    return await inquiry.stand_in(target)

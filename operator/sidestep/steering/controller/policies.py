@@ -1,0 +1,83 @@
+"""Keeps each policy's status, and the node labels that `nodeMatch: Label` steers by."""
+
+import asyncio
+import contextlib
+import time
+
+from cachetools import TTLCache
+
+from sidestep.kube.client import ApiError, if_unchanged
+from sidestep.kube.resources import NODES, POLICIES
+from sidestep.model.names import NODE_LABEL
+from sidestep.model.node import parse_node
+from sidestep.model.policy import parse_policy
+from sidestep.model.record import Ref
+from sidestep.runtime.manager import Runtime, report
+from sidestep.steering.core.node_match import label_changes, node_match_condition, policy_status
+
+_KARPENTER = "karpenter.sh"
+
+
+class Policies:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store
+        self._changed = asyncio.Event()
+        self._labelled = self._store.nodes.index(lambda node: (True,) if NODE_LABEL in node.labels else ())
+        self._remembered: TTLCache[str, bool] = TTLCache(maxsize=2, ttl=60)
+        self._forbidden = False
+        self._store.policies.listen(lambda old, new: self._changed.set())
+        self._store.detours.listen(self._detour_changed)
+
+    def _detour_changed(self, old: object, new: object) -> None:
+        if self._store.defaults.match_by_label:
+            self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            self._changed.clear()
+            await self._label_nodes()
+            await self._write_statuses()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(2):
+                    await self._changed.wait()
+
+    async def _label_nodes(self) -> None:
+        changes = label_changes(self._store, self._labelled[True], time.time())
+        for node, value in [] if "forbidden" in self._remembered else changes:
+            patch = {"metadata": {"uid": node.uid, "labels": {NODE_LABEL: value}}}
+            try:
+                patched = await self._runtime.writer.patch(
+                    NODES, "", node.name, patch, enforcing=value is not None
+                )
+            except ApiError as error:
+                if error.status == 403:
+                    self._forbidden = self._remembered["forbidden"] = True
+                    return
+                report("node-labels", error)
+            else:
+                self._store.nodes.put(parse_node(patched))
+                self._forbidden = False
+
+    async def _write_statuses(self) -> None:
+        writer = self._runtime.writer
+        if (karpenter := self._remembered.get(_KARPENTER)) is None:
+            karpenter = self._remembered[_KARPENTER] = _KARPENTER in await self._runtime.client.groups()
+        node_match = node_match_condition(
+            self._store.defaults, karpenter=karpenter, forbidden=self._forbidden
+        )
+        if node_match.status == "False":
+            home = Ref("v1", "Namespace", self._runtime.options.namespace)
+            writer.event(home, "", "NodeMatchNotReady", node_match.message, warning=True)
+        for policy in list(self._store.policies):
+            status = policy_status(policy, node_match, time.time())
+            if status != policy.status:
+                patch = [if_unchanged(policy.version), {"op": "add", "path": "/status", "value": status}]
+                try:
+                    patched = await writer.patch(POLICIES, "", policy.name, patch, "status")
+                except ApiError as error:  # As for a deleted one, which must not hold up the others.
+                    report("policies", error)
+                    continue
+                self._store.policies.put(parse_policy(patched))
+            if policy.problem:
+                writer.event(policy.ref, "", "InvalidPolicy", policy.problem, warning=True)

@@ -1,0 +1,168 @@
+"""A decision in words: headings, each with its lines."""
+
+from sidestep.evidence.suspects import is_current, suspect_nodes
+from sidestep.model import names
+from sidestep.model.detour import Detour, NodeRecord
+from sidestep.model.modes import Mode, parse_mode
+from sidestep.model.policy import Verdict
+from sidestep.model.record import some
+from sidestep.model.store import Store
+from sidestep.model.times import format_duration, format_time
+from sidestep.model.workload import PodWorkload
+from sidestep.steering.core.avoidance import choose
+from sidestep.steering.core.gates import held_until
+from sidestep.steering.core.plan import Plan
+from sidestep.steering.core.records import runs_elsewhere, short
+from sidestep.steering.core.snapshot import Member, Snapshot
+
+Explanation = dict[str, list[str]]
+_MOST_PODS = 5
+
+
+def explain_workload(sample: Member, snapshot: Snapshot, plan: Plan, now: float) -> Explanation:
+    troubled = [
+        m for m in snapshot.members if m.pod.live and (m.evidence or m.pod.gates or m.pod.unscheduled)
+    ]
+    troubled.sort(key=lambda m: (not (m.evidence and m.evidence.blames), m.pod.name))
+    result = _common(sample, snapshot, now)
+    for found in troubled[:_MOST_PODS]:
+        result[f"Pod {found.pod.name}"] = _pod(found, snapshot, plan, now)
+    if len(troubled) > _MOST_PODS:
+        result["Other waiting pods"] = [some(m.pod.name for m in troubled[_MOST_PODS:])]
+    return result
+
+
+def explain_pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> Explanation:
+    return {f"Pod {found.pod.name}": _pod(found, snapshot, plan, now), **_common(found, snapshot, now)}
+
+
+def explain_node(name: str, store: Store, now: float) -> Explanation:
+    avoiding: list[str] = []
+    earlier: list[str] = []
+    for detour in sorted(store.detours_by_node[name], key=lambda d: (d.namespace, d.name)):
+        for record in (*detour.nodes, *detour.ended):
+            who = f"{detour.namespace}/{detour.workload} ({mode_now(detour, store, now)})"
+            if record.name == name and is_current(record, store):
+                (avoiding if record.expires_at > now else earlier).append(f"{who}: {_record(record, now)}")
+    count, needed = suspect_nodes(store, now).get(name), store.defaults.suspect_after
+    verdict = f"Not suspect: that takes {needed} workloads that avoid it while they run elsewhere."
+    if count:
+        verdict = (
+            f"Suspect: {count} workloads avoid it while they run elsewhere. Other workloads still go there."
+        )
+    advice = [f"Once it is repaired: sidestep clear --node {name}"] if avoiding else []
+    result = {f"Node {name}": [verdict, *advice], "Avoided by": avoiding or ["No workload."]}
+    return result | ({"Avoided earlier by": earlier} if earlier else {})
+
+
+def mode_now(detour: Detour, store: Store, now: float) -> str:
+    """The stored mode is that of the workload's last pods, which may be older than a pause."""
+    stored = parse_mode(detour.mode)
+    return detour.mode if stored is None else str(min(stored, store.ceiling(now)[0]))
+
+
+def stored_conditions(detour: Detour) -> list[str]:
+    return [c.message for c in detour.conditions if c.type == "Steering" or c.status == "True"]
+
+
+def _common(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
+    detour, subject = snapshot.detour, sample.subject
+    result = {f"Workload {subject.workload}": _opt_in(subject)}
+    records = [f"{record.name}: {_record(record, now)}" for record in (*detour.nodes, *detour.ended)]
+    result["Records"] = records or ["None: no failure of this workload is held against any node."]
+    if snapshot.store.nodes and detour.avoided(now) and sample.steerable:
+        result["Its next pod"] = [_next_pod(sample, snapshot, now)]
+    if detour.avoided(now) or detour.backoffs:
+        result["The operator last noted"] = stored_conditions(detour)
+    return result
+
+
+def _next_pod(sample: Member, snapshot: Snapshot, now: float) -> str:
+    pod, subject, _ = sample
+    if not snapshot.reaches(pod):
+        return f"Will not be steered: no webhook of ours sees it, and it lacks the gate {names.STEER_GATE}."
+    avoidance = choose(pod, subject, snapshot.detour, snapshot.store, now)
+    return f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."
+
+
+def _opt_in(subject: PodWorkload) -> list[str]:
+    opt_in = subject.opt_in
+    if not opt_in.source:
+        lines = [f"Not opted in: none of its pods, owners or namespace has {names.STEERING}: enforce."]
+    else:
+        lines = [f"Set to {opt_in.asked} by {opt_in.source}, under the policy {opt_in.policy}."]
+    if opt_in.limited_by:
+        lines.append(f"The mode in force is only {opt_in.mode}, because of {opt_in.limited_by}.")
+    if subject.alone:
+        lines.append(f"It has no controller and no {names.WORKLOAD_GROUP}, so there is no next pod to steer.")
+    if subject.chain and not subject.chain[-1].readable:
+        lines.append(f"{subject.chain[-1].ref} is gone or cannot be read, so its annotations are not seen.")
+    return lines + [f"Warning: {message}." for _, message in opt_in.warnings]
+
+
+def _record(record: NodeRecord, now: float) -> str:
+    when = f"ended {format_duration(now - record.expires_at)} ago"
+    if record.expires_at > now:
+        left = format_duration(record.expires_at - now)
+        when = f"avoided for another {left}, until {format_time(record.expires_at)}"
+    repeats = f", doubled {record.repeats}x for repeats" if record.repeats else ""
+    pods = "1 pod" if record.failures == 1 else f"{record.failures} pods"
+    return f"{when}{repeats}. {pods} failed there, the last with {record.reason}: {record.message}"
+
+
+def _pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]:
+    pod = found.pod
+    lines = [f"{pod.phase} on {pod.node}." if pod.node else "Not bound to a node, so it can blame none."]
+    if pod.exempt:
+        return [*lines, f"Left alone, because {pod.exempt}."]
+    if pod.unscheduled and not pod.node and not pod.gates:
+        lines.append(f"The scheduler says: {pod.unscheduled.message}")
+    if pod.exclusions.required:
+        lines.append(
+            f"It is required to avoid {some(sorted(pod.exclusions.required))}; that lasts as long as the pod."
+        )
+    if pod.exclusions.preferred:
+        lines.append(f"It prefers to avoid {some(sorted(pod.exclusions.preferred))}.")
+    if (until := held_until(found, plan.detour)) > now:
+        lines.append(
+            f"Backing off: its gate lifts in {format_duration(until - now)}, or once a sibling starts."
+        )
+    elif pod.gates:
+        lines.append(f"It waits behind the scheduling gates {some(sorted(pod.gates))}.")
+    lines += _evidence(found, snapshot, now) if pod.node else []
+    for eviction in plan.evictions:
+        if eviction.member.pod.uid == pod.uid:
+            outcome = (
+                f"Not evicted: {eviction.obstacle.message}"
+                if eviction.obstacle
+                else "It is due to be evicted"
+            )
+            lines.append(f"It is {eviction.why}. {outcome}.")
+    return lines
+
+
+def _evidence(found: Member, snapshot: Snapshot, now: float) -> list[str]:
+    pod, _, evidence = found
+    if evidence is None:
+        return ["Nothing about it points at its node."]
+    seen = (
+        f"Evidence: {evidence.rule} ({evidence.reason}{': ' if evidence.message else ''}{evidence.message})"
+    )
+    records = (*snapshot.detour.nodes, *snapshot.detour.ended)
+    if not evidence.blames:
+        outcome = "That is not the node's fault, so it is ignored."
+    elif any(record.name == pod.node and short(pod) in record.counted for record in records):
+        outcome = f"It has been counted against {pod.node}."
+    elif found.subject.alone:
+        outcome = "That is not recorded, since no pod comes after this one."
+    elif not found.steerable:
+        outcome = "That would count against the node, but steering is disabled."
+    elif evidence.verdict != Verdict.AVOID and not runs_elsewhere(pod, snapshot):
+        outcome = "That counts against the node only once a pod of the same revision runs on another."
+    elif pod.live and evidence.due > now:
+        outcome = f"That counts against the node if it lasts another {format_duration(evidence.due - now)}."
+    else:
+        outcome = "That counts against the node" + (
+            " once, at the time of the failure." if pod.finished else "."
+        )
+    return [seen, outcome]

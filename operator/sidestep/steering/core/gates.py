@@ -1,0 +1,89 @@
+"""Slows a revision down once steering has run out, so that rejections do not come by the thousand."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidestep.evidence.classify import rejected
+from sidestep.model import names
+from sidestep.model.detour import MAX_NODES, Backoff, Detour
+from sidestep.model.modes import Mode
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.model.workload import PodWorkload
+from sidestep.steering.core.avoidance import Avoidance, choose
+from sidestep.steering.core.snapshot import Member, Snapshot
+
+FIRST_DELAY = 10
+MAX_DELAY = 300
+# Without a rejection for this long, a back-off is forgotten.
+LIFETIME = 3 * MAX_DELAY
+_MAX_REVISIONS = 20
+
+
+def holds_back(detour: Detour, pod: Pod, subject: PodWorkload) -> Backoff | None:
+    backoff = detour.backoff(pod.revision)
+    return backoff if backoff and backoff.template == subject.template else None
+
+
+def back_off(detour: Detour, counted: list[Member], snapshot: Snapshot, now: float) -> Detour:
+    backoffs = {b.revision: b for b in detour.backoffs if now < b.since + LIFETIME and not _over(b, snapshot)}
+    for pod, subject, _ in counted:
+        if not rejected(pod):
+            continue
+        if current := backoffs.get(pod.revision):
+            # Pods that were released together count as one try.
+            if now >= current.since + current.delay_seconds - 1:
+                delay = min(2 * current.delay_seconds, MAX_DELAY)
+                backoffs[pod.revision] = replace(current, delay_seconds=delay, since=round(now, 3))
+        elif (
+            pod.node in pod.exclusions.preferred
+            or len(detour.nodes) >= MAX_NODES
+            or pod.node not in choose(pod, subject, detour, snapshot.store, now).required
+        ):
+            backoffs[pod.revision] = Backoff(
+                revision=pod.revision,
+                template=subject.template,
+                delay_seconds=FIRST_DELAY,
+                since=round(now, 3),
+            )
+    return replace(detour, backoffs=tuple(backoffs.values())[-_MAX_REVISIONS:])
+
+
+def _over(backoff: Backoff, snapshot: Snapshot) -> bool:
+    return any(
+        pod.revision == backoff.revision
+        and (subject.template != backoff.template or pod.started_at >= int(backoff.since))
+        for pod, subject, _ in (*snapshot.members, *snapshot.failures)
+    )
+
+
+class Adjustment(NamedTuple):
+    pod: Pod
+    # None leaves its affinity as it is.
+    avoidance: Avoidance | None
+    lift: frozenset[str]
+
+
+def held_until(found: Member, detour: Detour) -> float:
+    """When a back-off lets our gates on the pod lift; 0 for at once."""
+    pod, subject, _ = found
+    backoff = holds_back(detour, pod, subject)
+    if backoff and not names.OUR_GATES.isdisjoint(pod.gates) and subject.mode == Mode.ENFORCE:
+        return pod.created_at + min(backoff.delay_seconds, MAX_DELAY)
+    return 0.0
+
+
+def adjust(found: Member, detour: Detour, store: Store, now: float) -> Adjustment | None:
+    pod, subject, _ = found
+    if not (pod.gates and pod.live) or held_until(found, detour) > now:
+        return None
+    lift, present = names.OUR_GATES.intersection(pod.gates), pod.exclusions
+    if subject.mode == Mode.ENFORCE:
+        avoidance = choose(pod, subject, detour, store, now, keeping=present.required)
+        if (set(avoidance.required), set(avoidance.preferred)) != (
+            set(present.required),
+            set(present.preferred),
+        ):
+            return Adjustment(pod, avoidance, lift)
+    return Adjustment(pod, None, lift) if lift else None

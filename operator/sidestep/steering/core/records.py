@@ -1,0 +1,167 @@
+"""Updates a workload's memory from what its pods show."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidestep.evidence.suspects import is_current
+from sidestep.evidence.types import Evidence
+from sidestep.model.detour import MAX_NODES, Detour, NodeRecord
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Settings, Verdict
+from sidestep.steering.core.snapshot import Member, Snapshot
+
+# Long enough for every replica to have seen a stored record.
+SETTLE = 2.0
+REMEMBER_REPEATS = 24 * 3600.0
+MAX_COUNTED = 256
+_MAX_PROVEN = 10
+# Failed pods that stay counted, in case a new leader is told of them again.
+_RECENT = 8
+
+
+class RecordUpdate(NamedTuple):
+    detour: Detour
+    # Pods that were counted just now.
+    counted: list[Member]
+    # Counted pods that are still stuck.
+    stuck: list[Member]
+    # UIDs of the failures that need not be looked at again.
+    settled: list[str]
+    # When something will change by itself.
+    wake: list[float]
+
+
+def short(pod: Pod) -> str:
+    return pod.uid[:8]
+
+
+def runs_elsewhere(pod: Pod, snapshot: Snapshot) -> bool:
+    return any(
+        other.revision == pod.revision
+        and other.node != pod.node
+        and other.phase in ("Running", "Succeeded")
+        and other.started_at
+        and not (evidence and evidence.blames)
+        for other, _, evidence in snapshot.members
+    )
+
+
+def learn(snapshot: Snapshot, now: float) -> RecordUpdate:
+    store, detour = snapshot.store, snapshot.detour
+    records = {r.name: r for r in (*detour.ended, *detour.nodes) if is_current(r, store)}
+    lesson = RecordUpdate(detour, [], [], [], [])
+    for found in (*snapshot.failures, *(m for m in snapshot.members if m.evidence and m.pod.live)):
+        pod, subject, evidence = found
+        if evidence and evidence.blames and found.steerable and not subject.alone:
+            node = store.nodes.named("", pod.node)
+            if not node or (evidence.verdict != Verdict.AVOID and not runs_elsewhere(pod, snapshot)):
+                continue
+            _weigh(found, evidence, node.uid, records, lesson, snapshot, now)
+        if pod.finished:
+            lesson.settled.append(pod.uid)
+    return lesson._replace(detour=_tidy(records, lesson, snapshot, now))
+
+
+def _weigh(
+    found: Member,
+    evidence: Evidence,
+    node_uid: str,
+    records: dict[str, NodeRecord],
+    lesson: RecordUpdate,
+    snapshot: Snapshot,
+    now: float,
+) -> None:
+    pod, settings = found.pod, found.subject.settings
+    record = records.get(pod.node)
+    if record is None or short(pod) not in record.counted:
+        if pod.live and now < evidence.due:
+            lesson.wake.append(evidence.due)
+            return
+        if pod.live and not evidence.stuck and evidence.due < max(snapshot.horizon, now - settings.avoid_for):
+            return
+        if record and evidence.stuck and len(record.counted) >= MAX_COUNTED:
+            return
+        record = _count(record or NodeRecord(name=pod.node, failures=0), pod, evidence, settings, now)
+        record = replace(record, node_uid=node_uid)
+        lesson.counted.append(found)
+    if evidence.stuck:
+        lesson.stuck.append(found)
+        span = _span(record.repeats, settings)
+        if record.expires_at - now <= span / 2:
+            record = replace(record, expires_at=round(now + span, 3))
+        lesson.wake.append(record.expires_at - span / 2)
+    records[pod.node] = record
+
+
+def _span(repeats: int, settings: Settings) -> float:
+    return min(settings.avoid_for * 2.0 ** min(repeats, 30), settings.max_avoid_for)
+
+
+def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings, now: float) -> NodeRecord:
+    now = round(now, 3)
+    ended = record.expires_at <= now
+    # While a record lasts, only a pod that knew of it can repeat it; in Observe none does.
+    repeat = bool(record.failures) and (
+        (ended and pod.bound_at > record.since)
+        or (pod.node in pod.exclusions.preferred and pod.bound_at > record.since + SETTLE)
+    )
+    repeats = record.repeats + repeat
+    return replace(
+        record,
+        reason=evidence.reason,
+        message=evidence.message,
+        failures=record.failures + 1,
+        repeats=repeats,
+        since=now if ended or repeat else record.since,
+        last_failure_at=now,
+        expires_at=max(record.expires_at, round(now + _span(repeats, settings), 3)),
+        revision=pod.revision,
+        runs_elsewhere=record.runs_elsewhere and not ended and record.revision == pod.revision,
+        counted=(*record.counted, short(pod)),
+    )
+
+
+def _tidy(records: dict[str, NodeRecord], lesson: RecordUpdate, snapshot: Snapshot, now: float) -> Detour:
+    started = [m for m in snapshot.members if m.pod.started_at and not (m.evidence and m.evidence.blames)]
+    held = {m.pod.node for m in lesson.stuck}
+    for pod, subject, _ in started:
+        record = records.get(pod.node)
+        if record and pod.started_at >= record.last_failure_at:
+            if record.expires_at <= now:
+                del records[pod.node]
+            elif record.repeats:
+                end = round(record.last_failure_at + subject.settings.avoid_for, 3)
+                records[pod.node] = replace(
+                    record, repeats=0, expires_at=record.expires_at if pod.node in held else end
+                )
+
+    active = {name for name, record in records.items() if record.expires_at > now}
+    elsewhere = [m.pod for m in started if m.pod.node not in active]
+    revisions, newest = (
+        {pod.revision for pod in elsewhere},
+        max((pod.created_at for pod in elsewhere), default=0),
+    )
+    present = {short(m.pod) for m in snapshot.members if m.pod.live}
+    kept = []
+    for record in records.values():
+        counted = tuple(uid for uid in record.counted if uid in present or uid in record.counted[-_RECENT:])
+        runs = record.name in active and (record.revision in revisions or newest > record.since)
+        kept.append(
+            replace(record, counted=counted[-MAX_COUNTED:], runs_elsewhere=record.runs_elsewhere or runs)
+        )
+    kept.sort(key=lambda record: (-record.last_failure_at, record.name))
+    nodes = tuple(r for r in kept if r.name in active)[:MAX_NODES]
+    ended = tuple(r for r in kept if r.name not in active and now < r.expires_at + REMEMBER_REPEATS)[
+        :MAX_NODES
+    ]
+    lesson.wake.extend([*(r.expires_at for r in nodes), *(r.expires_at + REMEMBER_REPEATS for r in ended)])
+
+    proven: tuple[str, ...] = ()
+    if nodes:
+        began = int(min(record.since for record in nodes))  # Pods' timestamps are whole seconds.
+        recent = sorted((m.pod for m in started if m.pod.started_at >= began), key=lambda pod: pod.started_at)
+        earlier = snapshot.detour.proven if snapshot.detour.avoided(now) else ()
+        latest = [*dict.fromkeys(pod.revision for pod in reversed(recent))][:_MAX_PROVEN]
+        proven = tuple(sorted([*latest, *(r for r in earlier if r not in latest)][:_MAX_PROVEN]))
+    return replace(snapshot.detour, nodes=nodes, ended=ended, proven=proven)

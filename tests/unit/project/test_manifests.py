@@ -1,0 +1,86 @@
+import re
+import shutil
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from scripts import ROOT, generate, manifests
+from sidestep.kube import webhooks
+from sidestep.lab.binaries import control_plane_binaries
+
+
+def from_helm(*values, **options):
+    return {manifests.identity(body): body for _, body in manifests.render(*values, **options)}
+
+
+def from_kustomize(folder, **overlay):
+    shutil.copytree(ROOT / "manifests", folder / "manifests")
+    (folder / "kustomization.yaml").write_text(yaml.safe_dump({"resources": ["manifests"], **overlay}))
+    text = subprocess.check_output([control_plane_binaries() / "kubectl", "kustomize", folder])
+    return {manifests.identity(body): body for body in yaml.safe_load_all(text)}
+
+
+@pytest.mark.parametrize(
+    "components",
+    [[], *([name] for name in manifests.COMPONENTS), ["cert-manager", "monitoring", "node-label"]],
+)
+def test_kustomize_and_helm_install_the_same(tmp_path, components):
+    built = from_kustomize(tmp_path, components=[f"manifests/components/{name}" for name in components])
+    assert built == from_helm(*(value for name in components for value in manifests.COMPONENTS[name]))
+
+
+def test_the_documented_overlay_points_at_another_image(tmp_path):
+    image = {"name": "localhost/sidestep", "newName": "registry.example.com/sidestep", "newTag": "v7"}
+    expected = from_helm("image.repository=registry.example.com/sidestep", "image.tag=v7")
+    assert from_kustomize(tmp_path, images=[image]) == expected
+
+
+def test_the_charts_webhooks_are_the_operators():
+    chart = from_helm(namespace="elsewhere")
+    for resource, (path, hook) in webhooks.definitions("elsewhere").items():
+        service = {"name": "sidestep", "namespace": "elsewhere", "path": path}
+        assert chart[resource.kind, webhooks.NAME]["webhooks"] == [
+            {**hook, "clientConfig": {"service": service}}
+        ]
+    assert "sidestep-system" not in yaml.safe_dump(list(chart.values()))
+
+
+def test_no_role_has_a_wildcard_and_each_right_is_documented():
+    rules = [rule for body in from_helm("rbac.labelNodes=true").values() for rule in body.get("rules", ())]
+    assert "*" not in str(rules)
+    page = (ROOT / "docs/rbac.md").read_text()
+    assert {name for rule in rules for name in rule["resources"] if f"`{name}`" not in page} == set()
+
+
+@pytest.mark.parametrize("value", ["replica=3", "mode=sometimes", "webhooks.port=443"])
+def test_the_chart_refuses_a_bad_value(value, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        from_helm(value)
+    assert re.split("[.=]", value)[0] in capfd.readouterr().err
+
+
+def test_every_chart_value_is_documented():
+    values = yaml.safe_load((manifests.CHART / "values.yaml").read_text())
+    page = (ROOT / "docs/install.md").read_text()
+    assert [name for name in values if f"`{name}" not in page] == []
+
+
+def test_the_chart_has_the_packages_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    chart = yaml.safe_load((manifests.CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == version
+    assert f"localhost/sidestep:{version}\n" in (ROOT / "Makefile").read_text()
+
+
+def test_the_check_finds_stale_missing_and_leftover_files(tmp_path):
+    (tmp_path / "manifests/base").mkdir(parents=True)
+    for name in ("same", "stale", "leftover"):
+        (tmp_path / "manifests/base" / name).write_text("old\n")
+    files = {"manifests/base/same": "old\n", "manifests/base/stale": "new\n", "docs/missing": "new\n"}
+    assert set(generate.differences(files, tmp_path)) == {
+        "manifests/base/stale",
+        "manifests/base/leftover",
+        "docs/missing",
+    }

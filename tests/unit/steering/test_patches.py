@@ -1,0 +1,57 @@
+import jsonpatch
+from hypothesis import given, settings
+
+from sidestep.model.exclusions import NO_EXCLUSIONS, without
+from sidestep.model.pod import parse_pod
+from sidestep.steering.core.avoidance import Avoidance
+from sidestep.steering.core.patches import creation_patch, steer
+from tests.support import build
+from tests.support.affinities import affinities, matching, node_sets, store_of_nodes
+from tests.support.scene import Scene
+
+STORE = store_of_nodes()
+
+
+def by_hostname(name):
+    return False
+
+
+@settings(max_examples=300)
+@given(affinities, node_sets, node_sets, node_sets)
+def test_a_steered_pod_matches_what_it_did_less_the_avoided_nodes(affinity, required, preferred, later):
+    avoidance = Avoidance(required, preferred)
+    once, exclusions = steer(affinity, NO_EXCLUSIONS, avoidance, STORE, by_hostname)
+    assert matching(once) == matching(affinity) - set(required)
+    assert steer(once, exclusions, avoidance, STORE, by_hostname) == (once, exclusions)
+
+    more, exclusions = steer(once, exclusions, Avoidance((*required, *later)), STORE, by_hostname)
+    assert matching(more) == matching(affinity) - {*required, *later}
+    assert without(more, exclusions).get("nodeAffinity", {}) == (affinity or {}).get("nodeAffinity", {})
+
+
+def admit(scene, body):
+    pod = parse_pod({**body, "metadata": {**body["metadata"], "namespace": "ns"}})
+    subject = scene.member(scene.draft()).subject
+    return jsonpatch.apply_patch(
+        body, creation_patch(body, pod, subject, scene.detour, scene.store, scene.now)
+    )
+
+
+def test_a_clone_of_a_steered_pod_gets_todays_exclusions_and_not_its_models():
+    scene = Scene()
+    scene.reject("n0")
+    steered = admit(scene, build.pod("web"))
+    assert steered["metadata"]["annotations"]["sidestep.dev/avoided-nodes"] == "n0"
+    assert admit(scene, steered) == steered
+
+    scene.step(181)
+    assert admit(scene, steered)["spec"] == build.pod("web")["spec"]
+    scene.reject("n1")
+    assert admit(scene, steered) == admit(scene, build.pod("web")) != steered
+
+
+def test_a_pod_is_left_alone_if_our_annotations_would_make_it_invalid():
+    scene = Scene()
+    scene.reject("n0")
+    body = build.pod("web", {"big": "x" * (256 * 1024 - 10)})
+    assert admit(scene, body) == body
