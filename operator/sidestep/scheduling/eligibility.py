@@ -1,4 +1,4 @@
-"""The nodes on which a pod could run."""
+"""Finds the nodes on which a pod could run if they were empty."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,27 +14,30 @@ from sidestep.scheduling.topology import NodeConstraints
 
 
 class Eligible:
-    """A set of node names, worked out only as far as it is asked: most questions end after a few nodes."""
+    """The names of the nodes that are eligible for a pod, as a lazy set.
+
+    Nodes are checked only as far as a question needs, since most are answered after a few nodes.
+    """
 
     def __init__(self, pod: Pod, reach: NodeConstraints, store: Store) -> None:
-        def suits(node: Node) -> bool:
+        def is_eligible(node: Node) -> bool:
             return (
-                _admits(node, pod.placement)
+                _accepts(node, pod.placement)
                 and slots(pod.requests, node, {}) > 0
-                and _reaches(node, reach, store)
+                and _meets_constraints(node, reach, store)
             )
 
-        self._suits = suits
+        self._is_eligible = is_eligible
         self._store = store
         self._known: dict[str, bool] = {}
         self._found: list[str] = []
-        # Safe to keep, since the Store drops this object when a node comes or goes.
-        self._rest = (node.name for node in store.nodes if suits(node))
+        # The iterator stays valid, since the Store drops this object when a node is added or removed.
+        self._unchecked = (node.name for node in store.nodes if is_eligible(node))
 
     def __contains__(self, name: str) -> bool:
         if name not in self._known:
             node = self._store.nodes.named("", name)
-            self._known[name] = node is not None and self._suits(node)
+            self._known[name] = node is not None and self._is_eligible(node)
         return self._known[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -44,17 +47,23 @@ class Eligible:
             position += 1
 
     def count(self, *, up_to: int) -> int:
-        self._found += itertools.islice(self._rest, max(0, up_to - len(self._found)))
+        """Return the number of eligible nodes, counting no further than `up_to`."""
+        self._found += itertools.islice(self._unchecked, max(0, up_to - len(self._found)))
         return min(len(self._found), up_to)
 
 
 def eligible_nodes(pod: Pod, reach: NodeConstraints, store: Store) -> Eligible:
-    """Leaves aside Sidestep's own exclusions, and whatever runs on the nodes just now."""
+    """Return the nodes that are Ready, schedulable, large enough, and match the pod's constraints.
+
+    Sidestep's own exclusions and the pods now on the nodes are ignored. Pods with the same constraints share
+    one result until a node or a ResourceSlice changes.
+    """
     key = (pod.placement, tuple(pod.requests.items()), reach)
     return store.about_nodes(key, lambda: Eligible(pod, reach, store))
 
 
-def _admits(node: Node, placement: Placement) -> bool:
+def _accepts(node: Node, placement: Placement) -> bool:
+    """Check that the node is schedulable and matches the pod's nodeSelector, affinity and tolerations."""
     return (
         node.ready
         and not node.cordoned
@@ -65,7 +74,7 @@ def _admits(node: Node, placement: Placement) -> bool:
 
 
 def slots(requests: Resources, node: Node, held: Resources) -> int:
-    """How many more pods of this size the node takes."""
+    """Return how many more pods with these requests fit on a node whose pods already request `held`."""
     sizes = (*requests.items(), ("pods", ONE))
     return max(
         0,
@@ -73,7 +82,8 @@ def slots(requests: Resources, node: Node, held: Resources) -> int:
     )
 
 
-def _reaches(node: Node, reach: NodeConstraints, store: Store) -> bool:
+def _meets_constraints(node: Node, reach: NodeConstraints, store: Store) -> bool:
+    """Check that the pod's volumes and DRA devices are available on the node."""
     return all(node_matches(selector, node.name, node.labels) for selector in reach.selectors) and (
         not reach.drivers or any(s.driver in reach.drivers for s in store.slices_by_node[node.name])
     )

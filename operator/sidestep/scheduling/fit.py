@@ -1,4 +1,4 @@
-"""Whether a pod could be bound right now. It errs towards no, on which Sidestep does less."""
+"""Checks whether a pod fits on a node now. When unsure it answers no, so that Sidestep evicts less."""
 
 from collections.abc import Collection, Iterable
 
@@ -11,13 +11,16 @@ from sidestep.scheduling.topology import NodeConstraints
 
 
 def places_needed(pod: Pod, subject: PodWorkload, store: Store) -> int:
-    """For the pod and its waiting siblings. A Job makes those in bursts, faster than the Store shows them."""
+    """Return how many pods need a node: this one, and its siblings that are not bound yet.
+
+    A Job creates pods in bursts, faster than the watch reports them, so its parallelism counts in full.
+    """
     siblings = store.pods_by_controller[pod.controller.uid] if pod.controller else ()
     if not pod.controller and subject.workload.kind == GROUP_KIND:
         siblings = store.pods_by_group[pod.namespace, subject.workload.name]
     # A StatefulSet makes a pod's replacement only once the pod is gone.
-    returns = pod.controller is not None and pod.controller.is_a("apps", "StatefulSet")
-    bound = [p.live and bool(p.node) for p in siblings if (p.live or returns) and p.uid != pod.uid]
+    is_stateful = pod.controller is not None and pod.controller.is_a("apps", "StatefulSet")
+    bound = [p.live and bool(p.node) for p in siblings if (p.live or is_stateful) and p.uid != pod.uid]
     return max(1 + len(bound), subject.job.parallelism if subject.job else 0) - sum(bound)
 
 
@@ -29,22 +32,26 @@ def has_room(
     excluded: Collection[str],
     store: Store,
 ) -> bool:
-    """For `needed` such pods, on eligible nodes that are not excluded, preempting nobody."""
+    """Check whether `needed` such pods fit on the eligible nodes outside `excluded`, without preemption.
+
+    The answer is no if only some namespaces are watched, since the nodes' usage is then unknown.
+    """
     if store.partial:
         return False
     for name in eligible:
         if name not in excluded:
-            needed -= _slots_on(name, pod, reach, store)
+            needed -= _pods_that_fit(name, pod, reach, store)
             if needed <= 0:
                 return True
     return False
 
 
-def _slots_on(name: str, pod: Pod, reach: NodeConstraints, store: Store) -> int:
+def _pods_that_fit(name: str, pod: Pod, reach: NodeConstraints, store: Store) -> int:
+    """Return how many more pods like this one fit on the node."""
     node = store.nodes.named("", name)
     count = slots(pod.requests, node, store.held_on(name)) if node else 0
     if count and pod.placement.choosy:
-        # Anti-affinity, spread and host ports mostly set a pod against others of its kind.
+        # Anti-affinity, spread and host ports usually keep replicas apart, so assume one per node.
         count = int(all(other.placement != pod.placement for other in store.pods_on_node[name]))
     if count and reach.drivers:
         count = min(count, _free_devices(name, reach.drivers, store) // len(pod.claims))
@@ -52,6 +59,7 @@ def _slots_on(name: str, pod: Pod, reach: NodeConstraints, store: Store) -> int:
 
 
 def _free_devices(node: str, drivers: Collection[str], store: Store) -> int:
+    """Count the node's devices of these drivers that no ResourceClaim has allocated."""
     offered = {
         (s.driver, s.pool, d) for s in store.slices_by_node[node] if s.driver in drivers for d in s.devices
     }

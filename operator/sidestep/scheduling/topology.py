@@ -1,4 +1,4 @@
-"""Where a pod's volumes and DRA claims let it go."""
+"""Works out which nodes a pod's volumes and ResourceClaims restrict it to."""
 
 from typing import NamedTuple
 
@@ -10,19 +10,25 @@ from sidestep.model.volumes import StorageClass, default_class
 
 
 class NodeConstraints(NamedTuple):
-    # All must match.
+    """What a pod's volumes and ResourceClaims require of a node."""
+
+    # A node must match all of these.
     selectors: tuple[NodeSelector, ...] = ()
     # The node must offer devices of one of these drivers, if there are any.
     drivers: frozenset[str] = frozenset()
-    # Why the reach cannot be known, if so.
+    # Why the constraints cannot be known; empty if they can.
     doubt: str = ""
 
 
 def reach_of(pod: Pod, failed_on: list[str], store: Store) -> NodeConstraints:
-    """For the pod, or for a replacement of it. `failed_on` shows which drivers' devices it asks for."""
+    """Return the node constraints of the pod, which also hold for its replacement.
+
+    `failed_on` names nodes to which the workload's pods were bound. Their ResourceSlices show which DRA
+    driver the pod is likely to need.
+    """
     selectors: list[NodeSelector] = []
     for name in pod.volume_claims:
-        if (found := _volume_reach(pod, name, store)) is None:
+        if (found := _volume_selectors(pod, name, store)) is None:
             return NodeConstraints(
                 doubt=f"its volume claim {name} is not bound, and its volume may be on any one node"
             )
@@ -44,7 +50,8 @@ def reach_of(pod: Pod, failed_on: list[str], store: Store) -> NodeConstraints:
     return NodeConstraints(tuple(selector for selector in selectors if selector is not None), drivers)
 
 
-def _volume_reach(pod: Pod, name: str, store: Store) -> list[NodeSelector] | None:
+def _volume_selectors(pod: Pod, name: str, store: Store) -> list[NodeSelector] | None:
+    """Return the node selectors that a PersistentVolumeClaim imposes, or None if they cannot be known."""
     claim = store.volume_claims.named(pod.namespace, name)
     if claim is None:
         return None
@@ -61,11 +68,15 @@ def _volume_reach(pod: Pod, name: str, store: Store) -> list[NodeSelector] | Non
 
 
 def _storage_class(name: str | None, store: Store) -> StorageClass | None:
+    """Return the StorageClass of this name, or the default class for None."""
     return default_class(store.storage_classes) if name is None else store.storage_classes.named("", name)
 
 
 def _held_by_others(claim: Claim, pod: Pod, store: Store) -> bool:
-    """A pod on its way out gives its reservation up, and the claim can then be allocated anew."""
+    """Check whether the claim is reserved for anything but this pod and pods that are finished or deleted.
+
+    If not, it is deallocated when the pod goes, and can then be allocated on another node.
+    """
     return any(
         not consumer.is_pod
         or (consumer.uid != pod.uid and (holder := store.pods.get(consumer.uid)) and holder.live)
@@ -74,10 +85,11 @@ def _held_by_others(claim: Claim, pod: Pod, store: Store) -> bool:
 
 
 def _likely_driver(pod: Pod, failed_on: list[str], store: Store) -> frozenset[str]:
-    """A DeviceClass selects by CEL, which only the scheduler evaluates; the driver is the nearest guide.
+    """Guess which DRA driver the pod needs. An empty set means that any node will do.
 
-    It is one that all the nodes where the pod's kind was placed offer. Of several, the rarest is the
-    safe guess: nodes that have only a NIC driver are no way out for a pod that may want the GPU.
+    A DeviceClass selects devices by CEL, which only the scheduler evaluates. So the guess is a driver that
+    every node in `failed_on` offers. Of several, the one on the fewest nodes is safest: a node with only a
+    NIC driver is of no use to a pod that may need a GPU.
     """
     offers = {node: {s.driver for s in store.slices_by_node[node]} for node in failed_on}
     # The kubelet removes a dead driver's slices, and a pod stuck there must still be able to leave.
