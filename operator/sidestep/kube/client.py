@@ -1,7 +1,7 @@
-"""Plain JSON calls to the API server."""
+"""A small Kubernetes API client that sends and returns plain JSON, and the error that it raises."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 import aiohttp
 import msgspec
@@ -14,37 +14,69 @@ from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json, Record, clip
 
 PAGE_SIZE = 500
+# A throttled request is sent again this often at most, and waits no longer in all than its timeout.
+_RETRIES = 5
+_LONGEST_RETRY_AFTER = 60
 _METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 
 class ApiError(SidestepError):
-    """A refusal with its HTTP status, or no answer at all, with status 0."""
+    """A request failed. `status` is the HTTP status, or 0 if the server did not answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(
+        self, status: int, message: str, *, causes: tuple[str, ...] = (), retry_after: float = 0
+    ) -> None:
         super().__init__(message)
         self.status = status
+        # The reasons in the Status's `details.causes`, such as "NamespaceTerminating".
+        self.causes = causes
+        # The seconds in the Retry-After header; 0 if there was none.
+        self.retry_after = retry_after
 
     @property
     def overtaken(self) -> bool:
-        """Someone else changed or deleted the object first."""
+        """Whether someone else changed or deleted the object first."""
         return self.status in (404, 409)
 
 
 def if_unchanged(version: int | str) -> Json:
-    """The operation that fails a JSON patch with a conflict if the object has a newer resourceVersion."""
+    """Return a JSON patch operation that makes the patch conflict if the resourceVersion has changed."""
     return {"op": "replace", "path": "/metadata/resourceVersion", "value": str(version)}
 
 
+def _causes(status: Json) -> tuple[str, ...]:
+    try:
+        return tuple(str(cause["reason"]) for cause in status["details"]["causes"] if "reason" in cause)
+    except (KeyError, TypeError):
+        return ()
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> int:
+    try:
+        return min(max(int(response.headers.get("Retry-After", 0)), 0), _LONGEST_RETRY_AFTER)
+    except ValueError:
+        return 0
+
+
 class Client:
-    """The operator's writes go through the Writer, not through this."""
+    """Reads and writes Kubernetes objects. Controllers only read with it, and write through the Writer.
+
+    The operator sets `retry_writes` to False: after a wait, it must check its Lease and mode again.
+    """
 
     def __init__(
-        self, credentials: Credentials, session: aiohttp.ClientSession, *, clock: Clock = SYSTEM_CLOCK
+        self,
+        credentials: Credentials,
+        session: aiohttp.ClientSession,
+        *,
+        clock: Clock = SYSTEM_CLOCK,
+        retry_writes: bool = True,
     ) -> None:
+        self._retry_writes = retry_writes
         self.clock = clock
         self.credentials = credentials
         self._session = session
-        self._discovered: TTLCache[str, list[Resource]] = TTLCache(maxsize=256, ttl=30)
+        self._discovered: TTLCache[str, list[Resource]] = TTLCache(maxsize=256, ttl=30, timer=clock.monotonic)
 
     async def request(
         self,
@@ -56,6 +88,70 @@ class Client:
         headers: Mapping[str, str] | None = None,
         timeout: float = 15,
     ) -> Json:
+        """Send a request and return the decoded answer, or raise ApiError.
+
+        A 429 with Retry-After is waited out and retried, except for an eviction: there it is the refusal
+        of a PodDisruptionBudget.
+        """
+        repeatable = method == "GET" or (
+            self._retry_writes and not (method == "POST" and path.endswith("/eviction"))
+        )
+        retries, wait_left = _RETRIES if repeatable else 0, timeout
+        limits = aiohttp.ClientTimeout(total=timeout, connect=5)
+        while True:
+            try:
+                async with self._open(method, path, body, params, headers, limits) as response:
+                    return await self._decode(response)
+            except ApiError as error:
+                if not (retries and error.status == 429 and 0 < error.retry_after <= wait_left):
+                    raise
+                retries, wait_left = retries - 1, wait_left - error.retry_after
+                await self.clock.sleep(error.retry_after)
+
+    @contextlib.asynccontextmanager
+    async def watch(
+        self, resource: Resource, namespace: str, version: str, *, fields: str = "", timeout: float = 60
+    ) -> AsyncIterator[AsyncIterator[Json]]:
+        """Open a watch from a resourceVersion, and give its events. The server ends it after `timeout`."""
+        params = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": version,
+            "fieldSelector": fields,
+            "timeoutSeconds": str(max(round(timeout), 1)),
+        }
+        limits = aiohttp.ClientTimeout(connect=5, sock_read=timeout + 5)
+        async with self._open("GET", resource.path(namespace), None, params, None, limits) as response:
+            if response.status != 200:
+                await self._decode(response)
+            async with contextlib.aclosing(self._events(response)) as events:
+                yield events
+
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Json]:
+        """Yield each whole line. An event that was cut short is sent again when the watch resumes."""
+        rest = b""
+        async for chunk in response.content.iter_any():
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in filter(None, lines):
+                try:
+                    event = msgspec.json.decode(line, type=dict)
+                except msgspec.MsgspecError:
+                    raise ApiError(
+                        0, f"{self.credentials.server} sent the watch event {line[:80]!r}"
+                    ) from None
+                yield event
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        params: Mapping[str, str] | None,
+        headers: Mapping[str, str] | None,
+        limits: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Send one request. A connection that fails, even while the body is read, raises ApiError."""
         server = self.credentials.server
         try:
             async with self._session.request(
@@ -64,28 +160,34 @@ class Client:
                 params=params,
                 data=None if body is None else msgspec.json.encode(body),
                 headers={"Content-Type": "application/json", "Accept": "application/json", **(headers or {})},
-                timeout=aiohttp.ClientTimeout(total=timeout, connect=5),
+                timeout=limits,
                 allow_redirects=False,
             ) as response:
-                data = await response.read()
+                yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = getattr(error, "strerror", None) or str(error) or "no answer in time"
             raise ApiError(0, f"cannot reach the cluster at {server}: {cause}") from None
+
+    async def _decode(self, response: aiohttp.ClientResponse) -> Json:
+        server, data, retry_after = self.credentials.server, await response.read(), _retry_after(response)
         try:
             answer = msgspec.json.decode(data, type=dict)
         except msgspec.MsgspecError:
             status = response.status if response.status >= 300 else 0
-            raise ApiError(status, f"{server} answered {response.status}: {data[:80]!r}") from None
+            raise ApiError(
+                status, f"{server} answered {response.status}: {data[:80]!r}", retry_after=retry_after
+            ) from None
         if response.status == 401:
             raise ApiError(401, f"the cluster at {server} does not accept these credentials")
         if response.status >= 300:
-            raise ApiError(response.status, clip(str(answer.get("message") or response.reason), 1024))
+            message = clip(str(answer.get("message") or response.reason), 1024)
+            raise ApiError(response.status, message, causes=_causes(answer), retry_after=retry_after)
         return answer
 
     async def get(
         self, resource: Resource, namespace: str, name: str, *, metadata_only: bool = False
     ) -> Json | None:
-        """None if there is no such object."""
+        """Return the object, or None if it does not exist."""
         headers = {"Accept": _METADATA} if metadata_only else None
         try:
             return await self.request("GET", resource.path(namespace, name), headers=headers)
@@ -121,10 +223,20 @@ class Client:
         )
 
     async def patch(
-        self, resource: Resource, namespace: str, name: str, patch: Json | list[Json], subresource: str = ""
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        patch: Json | list[Json],
+        subresource: str = "",
+        *,
+        strategic: bool = False,
     ) -> Json:
-        """A merge patch, or a JSON patch if given a list. A resourceVersion in it makes it conditional."""
-        kind = "json" if isinstance(patch, list) else "merge"
+        """Send a JSON patch if given a list, or else a merge patch, which may be `strategic`.
+
+        A resourceVersion in the patch makes it conditional.
+        """
+        kind = "json" if isinstance(patch, list) else "strategic-merge" if strategic else "merge"
         path = resource.path(namespace, name, subresource)
         return await self.request(
             "PATCH", path, patch, headers={"Content-Type": f"application/{kind}-patch+json"}
@@ -133,7 +245,7 @@ class Client:
     async def delete(
         self, resource: Resource, namespace: str, name: str, options: Json | None = None
     ) -> bool:
-        """False if it was already gone."""
+        """Delete the object. Return False if it was already gone."""
         try:
             await self.request("DELETE", resource.path(namespace, name), options)
         except ApiError as error:
@@ -143,7 +255,7 @@ class Client:
         return True
 
     async def discover(self, api_version: str) -> list[Resource]:
-        """The resources of one API version; none if it is not served."""
+        """Return the resources of one API version, or none if it is not served. Cached for 30 s."""
         if (known := self._discovered.get(api_version)) is None:
             try:
                 served = (await self.request("GET", api_root(api_version))).get("resources") or ()
@@ -165,7 +277,7 @@ class Client:
         )
 
     async def find_dra(self, kind: str) -> Resource | None:
-        """A DRA resource in the newest version that the cluster serves."""
+        """Return a DRA resource in the newest version that the cluster serves."""
         for version in DRA_VERSIONS:
             if resource := await self.find(f"{DRA_GROUP}/{version}", kind):
                 return resource
@@ -175,7 +287,7 @@ class Client:
         return {group["name"] for group in (await self.request("GET", "/apis"))["groups"]}
 
     async def require(self, *resources: Resource) -> None:
-        """Fails unless these CRDs of ours are installed."""
+        """Raise an error unless these Sidestep CRDs are installed."""
         if missing := [str(r) for r in resources if r not in await self.discover(r.api_version)]:
             raise SidestepError(
                 f"missing CRDs: {', '.join(missing)}; install them with `kubectl apply -f crds/`"
@@ -183,19 +295,27 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def connect(kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[Client]:
+async def connect(
+    kubeconfig: str | None = None,
+    context: str | None = None,
+    *,
+    clock: Clock = SYSTEM_CLOCK,
+    retry_writes: bool = True,
+) -> AsyncIterator[Client]:
+    """Load the credentials, and give a Client whose connections close when the block ends."""
     credentials = Credentials(kubeconfig, context)
     await credentials.load()
     async with credentials.session() as session:
-        yield Client(credentials, session)
+        yield Client(credentials, session, clock=clock, retry_writes=retry_writes)
 
 
 def selector_error(selector: str, error: ApiError) -> SidestepError:
+    """Return an error that names the user's label selector if the server rejected it, or else `error`."""
     if selector and error.status == 400:
         return SidestepError(f"{selector[:80]!r} is not a label selector: {error}")
     return error
 
 
 def preconditions(record: Record) -> Json:
-    """As `metadata` of a patch or `preconditions` of a deletion, these fail it if the object has changed."""
+    """Return the UID and resourceVersion, which make a patch or deletion fail if the object has changed."""
     return {"uid": record.uid, "resourceVersion": str(record.version)}

@@ -1,11 +1,11 @@
-"""Looks up the controller chain above an object."""
+"""Follows ownerReferences upwards, such as from a pod to its ReplicaSet and Deployment."""
 
 import asyncio
-import time
 
 from cachetools import TTLCache
 
 from sidestep.kube.client import ApiError, Client
+from sidestep.kube.clock import Clock
 from sidestep.model.owner import Chain, Owner, needs_body, parse_owner, speaking
 from sidestep.model.record import Ref
 
@@ -19,13 +19,21 @@ _Key = tuple[str, Ref]
 
 
 class Owners:
-    def __init__(self, client: Client) -> None:
+    """Reads owners on demand and caches them, since they can be of any kind and are not watched."""
+
+    def __init__(self, client: Client, *, clock: Clock | None = None) -> None:
+        self._clock = clock or client.clock
         self._client = client
-        self._known: TTLCache[_Key, tuple[float, Owner]] = TTLCache(maxsize=50_000, ttl=ANY_AGE)
+        self._known: TTLCache[_Key, tuple[float, Owner]] = TTLCache(
+            maxsize=50_000, ttl=ANY_AGE, timer=self._clock.monotonic
+        )
         self._reading: dict[_Key, asyncio.Task[Owner]] = {}
 
     async def chain(self, namespace: str, controller: Ref | None, *, max_age: float = FRESH) -> Chain:
-        """An owner that is gone or forbidden ends the chain. Any other failure raises ApiError."""
+        """Return `controller` and the controllers above it, nearest first.
+
+        An owner that is gone or forbidden ends the chain. Any other failure raises ApiError.
+        """
         owners: list[Owner] = []
         while controller and len(owners) < MAX_DEPTH and all(o.ref != controller for o in owners):
             owners.append(await self.owner(namespace, controller, max_age=max_age))
@@ -33,10 +41,11 @@ class Owners:
         return tuple(owners)
 
     async def owner(self, namespace: str, ref: Ref, *, max_age: float = FRESH) -> Owner:
+        """Return one owner, from the cache if it was read within `max_age` seconds."""
         key = (namespace, ref)
         if known := self._known.get(key):
             read_at, owner = known
-            if time.monotonic() - read_at < (max_age if speaking((owner,)) else max_age * 12):
+            if self._clock.monotonic() - read_at < (max_age if speaking((owner,)) else max_age * 12):
                 return owner
         if not max_age:
             return await self._read(namespace, ref)
@@ -52,7 +61,7 @@ class Owners:
             task.exception()  # Its callers report it, if any are left.
 
     async def _read(self, namespace: str, ref: Ref) -> Owner:
-        started, body = time.monotonic(), None
+        started, body = self._clock.monotonic(), None
         try:
             if resource := await self._client.find(ref.api_version, ref.kind):
                 body = await self._client.get(

@@ -1,4 +1,7 @@
-"""What a feature is given, and how it adds its watches, loops and webhooks."""
+"""The Runtime, through which a feature reaches the cluster and registers its watches, loops and webhooks.
+
+It plays the part of controller-runtime's Manager. The helpers below it keep background loops running.
+"""
 
 import asyncio
 import logging
@@ -14,6 +17,7 @@ from sidestep.kube.sources import Source
 from sidestep.model.store import Store
 from sidestep.runtime.admission import Reviewer
 from sidestep.runtime.metrics import ERRORS
+from sidestep.runtime.mirror import Mirror
 from sidestep.runtime.options import Options
 from sidestep.runtime.writer import Writer, WriteSkipped
 
@@ -24,7 +28,11 @@ Loop = Callable[[], Awaitable[None]]
 
 @dataclass(kw_only=True)
 class Runtime:
-    """Each feature has an `async def install(runtime)` that appends to the last four fields."""
+    """The objects that all features share.
+
+    Each feature has an `async def install(runtime)`, which adds to `sources`, `replica_loops`,
+    `leader_loops` and `webhooks`.
+    """
 
     options: Options
     client: Client
@@ -35,6 +43,8 @@ class Runtime:
     clock: Clock = SYSTEM_CLOCK
     # Set once the Store is complete. Loops start and webhooks decide only after that.
     synced: asyncio.Event = field(default_factory=asyncio.Event)
+    # One for each source and watched namespace. Empty until every feature has been installed.
+    mirrors: list[Mirror] = field(default_factory=list)
 
     sources: list[Source] = field(default_factory=list)
     # By name. Each runs for ever, and is restarted if it fails.
@@ -80,8 +90,16 @@ class HasSynced(Protocol):
     synced: asyncio.Event
 
 
+class HasMirrors(Protocol):
+    mirrors: list[Mirror]
+
+
+class HasWebhooks(Protocol):
+    webhooks: dict[str, Reviewer]
+
+
 def report(loop: str, error: Exception) -> None:
-    """Logs a failure that the operator survives. Lost races are routine."""
+    """Log and count a failure that the operator survives. A conflict or a skipped write is routine."""
     if isinstance(error, WriteSkipped) or (isinstance(error, ApiError) and error.overtaken):
         log.debug("%s: %s", loop, error)
         return
@@ -89,19 +107,29 @@ def report(loop: str, error: Exception) -> None:
     log.warning("%s: %s", loop, error, exc_info=None if isinstance(error, ApiError) else error)
 
 
-async def supervised(name: str, loop: Loop) -> None:
+def retry_delay(error: Exception, backoff: float) -> float:
+    """Return the seconds to wait after a failure: `backoff`, or the server's Retry-After if longer."""
+    return max(backoff, error.retry_after) if isinstance(error, ApiError) else backoff
+
+
+async def supervised(name: str, loop: Loop, *, clock: Clock = SYSTEM_CLOCK) -> None:
+    """Run `loop` until cancelled, and restart it a second after it fails or returns."""
     while True:
+        delay = 1.0
         try:
             await loop()
         except Exception as error:
             report(name, error)
-        await asyncio.sleep(1)
+            delay = retry_delay(error, delay)
+        await clock.sleep(delay)
 
 
-def every(seconds: float, step: Loop) -> Loop:
+def every(seconds: float, step: Loop, *, clock: Clock = SYSTEM_CLOCK) -> Loop:
+    """Return a loop that calls `step` at once, and again `seconds` after each call has ended."""
+
     async def loop() -> None:
         while True:
             await step()
-            await asyncio.sleep(seconds)
+            await clock.sleep(seconds)
 
     return loop

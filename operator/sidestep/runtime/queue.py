@@ -1,21 +1,31 @@
-"""A work queue that coalesces: many changes to one key lead to one run."""
+"""A controller's work queue, as in client-go: a key that is added many times is worked on once."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
-from sidestep.runtime.manager import report
+from sidestep.kube.clock import SYSTEM_CLOCK, Clock
+from sidestep.runtime.manager import report, retry_delay
 
 K = TypeVar("K", bound=Hashable)
 
 
 class WorkQueue(Generic[K]):
-    """`work(key)` never runs twice at once for a key. It returns the seconds until its next run, or None.
+    """Calls `work(key)` for each added key, never twice at once for the same key.
 
-    Keys are accepted only while `run` is running, so a follower collects none.
+    `work` returns the seconds until it should run again, or None. If it raises, it is retried with
+    exponential back-off. Keys are accepted only while `run` is running, so a follower collects none.
     """
 
-    def __init__(self, name: str, work: Callable[[K], Awaitable[float | None]], *, workers: int = 4) -> None:
+    def __init__(
+        self,
+        name: str,
+        work: Callable[[K], Awaitable[float | None]],
+        *,
+        workers: int = 4,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
+        self._clock = clock
         self.running = False
         self._name = name
         self._work = work
@@ -23,30 +33,32 @@ class WorkQueue(Generic[K]):
         self._ready: asyncio.Queue[K] = asyncio.Queue()
         self._wanted: set[K] = set()
         self._busy: set[K] = set()
-        self._timers: dict[K, asyncio.TimerHandle] = {}
+        # For each delayed key, when it is due and the timer that will add it.
+        self._timers: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._failures: dict[K, int] = {}
 
     def add(self, key: K, delay: float = 0) -> None:
+        """Queue the key after `delay` seconds. Of several requests for one key, the earliest holds."""
         if not self.running or key in self._wanted:
             return
-        loop = asyncio.get_running_loop()
-        if timer := self._timers.get(key):
-            if delay > 0 and timer.when() <= loop.time() + delay:
+        due = self._clock.monotonic() + delay
+        if key in self._timers:
+            if delay > 0 and self._timers[key][0] <= due:
                 return
-            self._timers.pop(key).cancel()
+            self._timers.pop(key)[1].cancel()
         if delay > 0:
-            self._timers[key] = loop.call_later(max(delay, 0.01), self.add, key)
+            self._timers[key] = due, self._clock.call_later(max(delay, 0.01), lambda: self.add(key))
             return
         self._wanted.add(key)
         if key not in self._busy:
             self._ready.put_nowait(key)
 
     def wants(self, key: K) -> bool:
-        """Whether the key has been added since its last run began."""
+        """Return whether the key has been added since its last run began."""
         return key in self._wanted
 
     async def run(self, seed: Callable[[], None]) -> None:
-        """`seed` adds the keys that were missed while the queue was not running."""
+        """Run the workers until cancelled. `seed` adds the keys that were missed while they did not run."""
         self.running = True
         try:
             async with asyncio.TaskGroup() as group:
@@ -55,7 +67,7 @@ class WorkQueue(Generic[K]):
                 seed()
         finally:
             self.running = False
-            for timer in self._timers.values():
+            for _, timer in self._timers.values():
                 timer.cancel()
             self._ready, self._wanted, self._busy, self._timers = asyncio.Queue(), set(), set(), {}
 
@@ -70,7 +82,7 @@ class WorkQueue(Generic[K]):
             except Exception as error:
                 report(self._name, error)
                 self._failures[key] = min(self._failures.get(key, 0) + 1, 8)
-                again = 0.05 * 2 ** self._failures[key]
+                again = retry_delay(error, 0.05 * 2 ** self._failures[key])
             self._busy.discard(key)
             if key in self._wanted:
                 self._ready.put_nowait(key)

@@ -1,9 +1,8 @@
-"""The eviction rate limit, shared fairly between namespaces."""
+"""The Writer, through which controllers make every write, and the rate limit that it puts on evictions."""
 
 import asyncio
 import logging
 import secrets
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -11,6 +10,7 @@ from typing import TypeVar
 from cachetools import TTLCache
 
 from sidestep.kube.client import ApiError, Client, preconditions
+from sidestep.kube.clock import Clock
 from sidestep.kube.lease import Lease
 from sidestep.kube.resources import EVENTS, PODS, Resource
 from sidestep.model.errors import SidestepError
@@ -21,19 +21,25 @@ from sidestep.model.store import Store
 from sidestep.model.times import format_time
 from sidestep.runtime.metrics import WRITES
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_EVENT_REPEATS_AFTER = 1800
+# The seconds over which evictions are counted.
 WINDOW = 60.0
 # A namespace that has not asked again for this long has given up its place.
 PATIENCE = 5.0
 
 
 class EvictionLimiter:
-    """At most `limit` grants in any minute. Those refused queue up, and a grant sends one to the back."""
+    """Limits evictions per minute across the cluster. Namespaces that have to wait are served round-robin."""
 
     def __init__(self) -> None:
         self._granted: deque[float] = deque()
         self._waiting: dict[str, float] = {}
 
     def take(self, namespace: str, limit: int, now: float) -> bool:
+        """Return whether the namespace may evict one pod now, and count that eviction if so."""
         while self._granted and self._granted[0] <= now - WINDOW:
             self._granted.popleft()
         self._waiting = {name: asked for name, asked in self._waiting.items() if asked > now - PATIENCE}
@@ -45,27 +51,34 @@ class EvictionLimiter:
         return True
 
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-_EVENT_REPEATS_AFTER = 1800
-
-
 class WriteSkipped(SidestepError):
     """The write was not sent: this replica does not lead, or the mode has been lowered meanwhile."""
 
 
 class Writer:
-    def __init__(self, client: Client, lease: Lease, store: Store) -> None:
+    """Sends a write only if the Lease and the mode allow it at that moment, or else raises WriteSkipped.
+
+    `enforcing` marks a write that affects users' workloads, which the mode Observe and a pause forbid.
+    Sidestep's own records, and the removal of what it added itself, are written without it.
+    `any_replica` marks a write that needs no Lease, such as one by a webhook.
+    """
+
+    def __init__(self, client: Client, lease: Lease, store: Store, *, clock: Clock | None = None) -> None:
+        self._clock = clock or client.clock
         self._client = client
         self._lease = lease
         self._store = store
-        self._turns = EvictionLimiter()
-        self._said: TTLCache[int, bool] = TTLCache(maxsize=20_000, ttl=_EVENT_REPEATS_AFTER)
+        self._limiter = EvictionLimiter()
+        self._said: TTLCache[int, bool] = TTLCache(
+            maxsize=20_000, ttl=_EVENT_REPEATS_AFTER, timer=self._clock.monotonic
+        )
         self._events: asyncio.Queue[Json] = asyncio.Queue(maxsize=1000)
 
-    async def create(self, resource: Resource, body: Json, *, any_replica: bool = False) -> Json:
-        return await self._write(resource, "create", lambda: self._client.create(resource, body), any_replica)
+    async def create(
+        self, resource: Resource, body: Json, *, enforcing: bool = False, any_replica: bool = False
+    ) -> Json:
+        self._check(enforcing, any_replica)
+        return await self._write(resource, "create", lambda: self._client.create(resource, body))
 
     async def replace(
         self,
@@ -76,10 +89,9 @@ class Writer:
         enforcing: bool = False,
         any_replica: bool = False,
     ) -> Json:
-        """`enforcing` marks a change to a user's object, which Observe and a pause forbid."""
-        self._check_mode(enforcing)
+        self._check(enforcing, any_replica)
         return await self._write(
-            resource, "update", lambda: self._client.replace(resource, body, subresource), any_replica
+            resource, "update", lambda: self._client.replace(resource, body, subresource)
         )
 
     async def patch(
@@ -91,25 +103,45 @@ class Writer:
         subresource: str = "",
         *,
         enforcing: bool = False,
+        strategic: bool = False,
     ) -> Json:
-        self._check_mode(enforcing)
+        self._check(enforcing)
         return await self._write(
-            resource, "patch", lambda: self._client.patch(resource, namespace, name, patch, subresource)
+            resource,
+            "patch",
+            lambda: self._client.patch(resource, namespace, name, patch, subresource, strategic=strategic),
         )
 
-    async def delete(self, resource: Resource, record: Record, *, any_replica: bool = False) -> bool:
-        options = {"preconditions": preconditions(record)}
+    async def delete(
+        self,
+        resource: Resource,
+        record: Record,
+        *,
+        enforcing: bool = False,
+        any_replica: bool = False,
+        grace_period: int | None = None,
+        uid_only: bool = False,
+    ) -> bool:
+        """Delete the object unless it has changed since `record`. Return False if it was already gone.
+
+        With `uid_only` it may have changed, but must be the same object. `grace_period` is in seconds.
+        """
+        self._check(enforcing, any_replica)
+        options: Json = {"preconditions": {"uid": record.uid} if uid_only else preconditions(record)}
+        if grace_period is not None:
+            options["gracePeriodSeconds"] = grace_period
         return await self._write(
             resource,
             "delete",
             lambda: self._client.delete(resource, record.namespace, record.name, options),
-            any_replica,
         )
 
     async def evict(self, pod: Pod) -> bool:
-        """Evicts the pod only as it was when judged. False if its namespace must wait for its turn."""
-        self._check_mode(enforcing=True)
-        if not self._turns.take(pod.namespace, self._store.defaults.evictions_per_minute, time.monotonic()):
+        """Evict the pod unless it has changed. Return False if the rate limit makes it wait."""
+        self._check(enforcing=True)
+        if not self._limiter.take(
+            pod.namespace, self._store.defaults.evictions_per_minute, self._clock.monotonic()
+        ):
             return False
         eviction = {
             "apiVersion": "policy/v1",
@@ -122,12 +154,12 @@ class Writer:
         return True
 
     def event(self, about: Ref, namespace: str, reason: str, message: str, *, warning: bool = False) -> None:
-        """Posts in the background, and drops a repeat within half an hour. Followers post nothing."""
+        """Queue an Event, unless the same was queued in the last half hour or this replica does not lead."""
         key = hash((namespace, about, reason, message))
         if not self._lease.held or key in self._said or self._events.full():
             return
         self._said[key] = True
-        message, now = clip(printable(message), 1000), format_time(time.time())
+        message, now = clip(printable(message), 1000), format_time(self._clock.now())
         log.info("%s %s: %s", f"{namespace}/{about}".lstrip("/"), reason, message)
         involved = {"apiVersion": about.api_version, "kind": about.kind, "name": about.name, "uid": about.uid}
         self._events.put_nowait(
@@ -149,22 +181,21 @@ class Writer:
         )
 
     async def post_events(self) -> None:
+        """Send the queued Events until cancelled. One that fails is dropped."""
         while True:
             try:
                 await self.create(EVENTS, await self._events.get())
             except SidestepError as error:
                 log.debug("An event was not posted: %s", error)
 
-    def _check_mode(self, enforcing: bool) -> None:
-        mode, limit = self._store.ceiling(time.time())
+    def _check(self, enforcing: bool, any_replica: bool = False) -> None:
+        mode, limit = self._store.ceiling(self._clock.now())
         if enforcing and mode < Mode.ENFORCE:
             raise WriteSkipped(f"{limit} allows no changes")
-
-    async def _write(
-        self, resource: Resource, verb: str, call: Callable[[], Awaitable[T]], any_replica: bool = False
-    ) -> T:
         if not (any_replica or self._lease.held):
             raise WriteSkipped("this replica does not hold the Lease")
+
+    async def _write(self, resource: Resource, verb: str, call: Callable[[], Awaitable[T]]) -> T:
         try:
             answer = await call()
         except ApiError as error:
