@@ -165,6 +165,7 @@ class World:
                 eventually(lambda namespace=namespace, kind=kind: self._emptied(kind, namespace))
         for kind in filter(kube.serves, CLUSTER_KINDS):
             kube.delete(kind)
+        self.lab.forget_zone_faults()
 
     def _emptied(self, kind, namespace):
         self.kube.delete(kind, namespace=namespace, gracePeriodSeconds=0)

@@ -1,6 +1,7 @@
-"""The lab as a whole: control plane, CRDs, simulated nodes and the operator."""
+"""Starts a lab, and lets its user add, break and mend nodes and run the operator."""
 
 import contextlib
+import functools
 import http.client
 import os
 import subprocess
@@ -11,15 +12,15 @@ from pathlib import Path
 
 import yaml
 
+from sidestep.kube.client import ApiError
 from sidestep.kube.resources import CRDS, NAMESPACES, NODES
-from sidestep.lab import faults
+from sidestep.lab import faults, nodes
 from sidestep.lab.binaries import DEFAULT_VERSION
 from sidestep.lab.control_plane import ControlPlane
 from sidestep.lab.processes import Processes, free_port
-from sidestep.model.names import DEFAULT_NAMESPACE, HOSTNAME_LABEL
+from sidestep.model.errors import SidestepError
+from sidestep.model.names import DEFAULT_NAMESPACE
 from sidestep.model.record import Json
-
-_ALLOCATABLE = {"cpu": "16", "memory": "64Gi", "ephemeral-storage": "100Gi", "pods": "110"}
 
 
 @dataclass
@@ -29,7 +30,7 @@ class OperatorProcess:
     log: Path
 
     def fetch(self, path: str) -> tuple[int, str]:
-        """Status 0 if it does not answer."""
+        """Return the HTTP status and body from the operator's status port; status 0 means no answer."""
         with contextlib.closing(
             http.client.HTTPConnection("127.0.0.1", self.status_port, timeout=5)
         ) as connection:
@@ -42,6 +43,8 @@ class OperatorProcess:
 
 
 class Lab:
+    """A running control plane, with the simulated nodes and operators that have been added to it."""
+
     def __init__(self, plane: ControlPlane) -> None:
         self.plane = plane
         self.api = plane.api
@@ -67,33 +70,69 @@ class Lab:
         labels: Mapping[str, str | None] | None = None,
         allocatable: Mapping[str, str] | None = None,
         taints: Sequence[Json] = (),
+        zone: str | None = None,
+        gpus: int = 0,
+        fault: str | None = None,
     ) -> None:
-        """A label set to None is left out."""
-        wanted = {HOSTNAME_LABEL: name, "kubernetes.io/os": "linux", **(labels or {})}
-        resources = {**_ALLOCATABLE, **(allocatable or {})}
-        meta = {
-            "name": name,
-            "labels": {key: value for key, value in wanted.items() if value is not None},
-            "annotations": {faults.APPLIED: faults.HEALTHY},
-        }
-        ready = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
-        status = {"capacity": resources, "allocatable": resources, "conditions": [ready]}
-        self.api.create(NODES, {"metadata": meta, "status": status})
+        """Create a Ready node. A label set to None is left out.
+
+        `zone` is short for the zone label, and `gpus` for that many allocatable `nvidia.com/gpu`. The node
+        has `fault` from its creation, or else the fault of its zone.
+        """
+        labels = {nodes.ZONE_LABEL: zone, **(labels or {})}
+        allocatable = {**({nodes.GPU: str(gpus)} if gpus else {}), **(allocatable or {})}
+        fault = _known(fault) if fault else self._zone_fault(labels[nodes.ZONE_LABEL])
+        self.api.create(NODES, nodes.new_node(name, labels=labels, allocatable=allocatable, fault=fault))
         # Admission has added a not-ready taint, and the controller that would remove it is off.
         self.api.request("PATCH", NODES.path(name=name), {"spec": {"taints": list(taints)}})
 
     def break_node(self, name: str, fault: str = "reject") -> None:
-        """Returns once the node's kubelet has the fault."""
-        path = NODES.path(name=name)
-        self.api.request("PATCH", path, {"metadata": {"annotations": {faults.FAULT: fault}}})
-        self.processes.wait_for(
-            lambda: self.api.request("GET", path)["metadata"]["annotations"][faults.APPLIED] == fault,
-            f"the kubelet of {name}",
-            "kubelets",
-        )
+        """Give a node a fault, and return once its kubelet has acknowledged it."""
+        self._set_fault([name], fault)
 
     def mend_node(self, name: str) -> None:
+        """Remove a node's fault. The pods that were stuck on it start."""
         self.break_node(name, faults.HEALTHY)
+
+    def break_zone(self, value: str, fault: str = "reject") -> None:
+        """Give a fault to every node with this zone label, and to those that are added to the zone later."""
+        self.api.request("PATCH", nodes.ZONE_FAULTS, nodes.zone_patch(value, _known(fault)))
+        found = self.api.request("GET", f"{NODES.path()}?labelSelector={nodes.ZONE_LABEL}%3D{value}")["items"]
+        self._set_fault([node["metadata"]["name"] for node in found if nodes.is_simulated(node)], fault)
+
+    def mend_zone(self, value: str) -> None:
+        """Remove the zone's fault, and whatever fault each of its nodes has."""
+        self.break_zone(value, faults.HEALTHY)
+
+    def forget_zone_faults(self) -> None:
+        """Let nodes that are added from now on start healthy in every zone. Existing nodes do not change."""
+        self.api.request("PATCH", nodes.ZONE_FAULTS, {"data": None})
+
+    def reboot_node(self, name: str) -> None:
+        """Give a node a new boot ID. Its fault and its pods stay as they are."""
+        self.api.request("PATCH", NODES.path(name=name, subresource="status"), nodes.reboot_patch())
+
+    def _zone_fault(self, zone: str | None) -> str:
+        try:
+            return (
+                nodes.zone_fault(self.api.request("GET", nodes.ZONE_FAULTS), zone) if zone else faults.HEALTHY
+            )
+        except ApiError as error:
+            if error.status == 404:  # This Lab was not made by start_lab.
+                return faults.HEALTHY
+            raise
+
+    def _set_fault(self, names: Sequence[str], fault: str) -> None:
+        for name in names:
+            self.api.request("PATCH", NODES.path(name=name), nodes.fault_patch(fault))
+        for name in names:
+            self.processes.wait_for(
+                functools.partial(self._has_fault, name, fault), f"the kubelet of {name}", "kubelets"
+            )
+
+    def _has_fault(self, name: str, fault: str) -> bool:
+        node = self.api.request("GET", NODES.path(name=name))
+        return bool(node["metadata"]["annotations"][faults.APPLIED] == fault)
 
     def start_operator(
         self,
@@ -102,7 +141,7 @@ class Lab:
         wait: bool = True,
         entry: Sequence[str] = ("-m", "sidestep"),
     ) -> OperatorProcess:
-        """`entry` is what Python runs."""
+        """Start `sidestep run` in a new process. `entry` is what Python is told to run."""
         name, port = f"operator-{len(self.operators)}", free_port()
         command = [sys.executable, *entry, "run", f"--kubeconfig={kubeconfig or self.kubeconfig}"]
         environment = {key: value for key, value in os.environ.items() if not key.startswith("SIDESTEP_")}
@@ -114,7 +153,14 @@ class Lab:
         return operator
 
 
+def _known(fault: str) -> str:
+    if fault != faults.HEALTHY and fault not in faults.FAULTS:
+        raise SidestepError(f"{fault!r} is not one of the lab's faults: {', '.join(faults.FAULTS)}")
+    return fault
+
+
 def webhook_flag() -> str:
+    """Return the operator's flag for serving its webhooks on a free loopback port."""
     return f"--webhook-url=https://127.0.0.1:{free_port()}"
 
 
@@ -126,11 +172,15 @@ def start_lab(
     controllers_off: Sequence[str] = (),
     crds: bool = True,
 ) -> Iterator[Lab]:
+    """Run a control plane and the simulated kubelets, with no nodes yet. Leaving the block removes it all."""
     with contextlib.closing(Processes()) as processes:
         plane = ControlPlane(processes, version=version, api_flags=api_flags, controllers_off=controllers_off)
         plane.start()
         processes.start("kubelets", [sys.executable, "-m", "sidestep.lab.kubelets", plane.kubeconfig])
         lab = Lab(plane)
+        collection, _, name = nodes.ZONE_FAULTS.rpartition("/")
+        processes.wait_for(lambda: lab.api.answers(NAMESPACES.path(name="kube-system")), "kube-system")
+        lab.api.request("POST", collection, {"metadata": {"name": name}})
         if crds:
             lab.install_crds()
         yield lab

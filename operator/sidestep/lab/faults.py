@@ -1,4 +1,4 @@
-"""What a simulated kubelet reports, healthy and broken, modelled on recordings of kubelet 1.34."""
+"""The lab's faults and the pod statuses that they cause, modelled on recordings of kubelet 1.34."""
 
 import time
 from dataclasses import dataclass
@@ -6,24 +6,31 @@ from dataclasses import dataclass
 from sidestep.model.record import Json
 from sidestep.model.times import format_time
 
-# On a node, the fault that it has; on a pod, a fault that follows it to every node.
+# Annotation on a node: its fault. On a pod: a fault that the pod has on every node.
 FAULT = "lab.sidestep.dev/fault"
-# The fault that a node's kubelet has taken up. Nodes without this are not simulated.
+# Annotation on a node: the fault that its kubelet has acknowledged. Nodes without it are not simulated.
 APPLIED = "lab.sidestep.dev/applied"
-# On a pod: its containers exit with this code as soon as they have started.
+# Annotation on a pod: its containers exit with this code, at once or after RUN_FOR.
 EXIT_CODE = "lab.sidestep.dev/exit-code"
+# Annotation on a pod: its containers run for this many seconds, and then exit with EXIT_CODE or 0.
+RUN_FOR = "lab.sidestep.dev/run-for"
 HEALTHY = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """`shape` is rejected, stuck, provider, exits or silent."""
+    """What a kubelet does with a pod.
+
+    `shape` is rejected, stuck, provider, exits, silent or runs. `reason` and `message` go into the Warning
+    event, and `waiting` into the containers' state.
+    """
 
     summary: str
     shape: str
     reason: str = ""
     message: str = ""
     waiting: str = "ContainerCreating"
+    exit_code: int = 0
 
 
 FAULTS = {
@@ -80,7 +87,10 @@ FAULTS = {
         reason="ProviderFailed",
         message="the provider has no capacity for this pod",
     ),
-    "exit-42": Fault(summary="starts containers that exit with code 42", shape="exits"),
+    # A pod that meets this one is treated as under `reject` or `dra`, by how it asks for its device.
+    "gpu": Fault(summary="has lost its GPUs, and starts only pods that ask for no device", shape="rejected"),
+    "exit-1": Fault(summary="starts containers that exit with code 1", shape="exits", exit_code=1),
+    "exit-42": Fault(summary="starts containers that exit with code 42", shape="exits", exit_code=42),
     "silent": Fault(summary="never reports on its pods", shape="silent"),
 }
 
@@ -104,11 +114,17 @@ def running_status(pod: Json) -> Json:
     return _status(pod, "Running", {"running": {"startedAt": _now()}}, sandbox=True)
 
 
+def running_since(pod: Json) -> str | None:
+    """Return when the pod's containers started, or None if they are not running."""
+    statuses = pod["status"].get("containerStatuses") or ()
+    return next((c["state"]["running"].get("startedAt") for c in statuses if "running" in c["state"]), None)
+
+
 def exited_status(pod: Json, code: int) -> Json:
     ended = {
         "exitCode": code,
         "reason": "Error" if code else "Completed",
-        "startedAt": _now(),
+        "startedAt": running_since(pod) or _now(),
         "finishedAt": _now(),
     }
     policy = pod["spec"].get("restartPolicy")

@@ -27,7 +27,7 @@ def processes_in(folder):
 def test_the_lab_can_be_played_with_and_leaves_nothing_behind(tmp_path, ending):
     mine = tmp_path / "kubeconfig"
     mine.write_text("mine")
-    command = [sys.executable, "-m", "sidestep", "lab", "--nodes=1", "--no-operator"]
+    command = [sys.executable, "-m", "sidestep", "lab", "--nodes=1", "--gpus=2", "--no-operator"]
     with subprocess.Popen(
         command,
         env={**os.environ, "KUBECONFIG": str(mine)},
@@ -52,6 +52,9 @@ def test_the_lab_can_be_played_with_and_leaves_nothing_behind(tmp_path, ending):
 
 def play_with(kubeconfig):
     kube = Kube(kubeconfig)
+    first = kube.get("Node", "node-0")
+    assert first["metadata"]["labels"]["topology.kubernetes.io/zone"] == "zone-a"
+    assert first["status"]["allocatable"]["nvidia.com/gpu"] == "2"
     assert (
         "out of pod IPs" in sidestep("lab", "break", "node-0", "--fault=no-ip", kubeconfig=kubeconfig).stdout
     )
