@@ -58,7 +58,7 @@ rules:
   resources: [resourceclaims/status, resourceclaims/binding]
   verbs: [patch]
 - apiGroups: [resource.k8s.io]
-  resources: [resourceslices]
+  resources: [resourceslices, deviceclasses, devicetaintrules]
   verbs: [list, watch]
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaimtemplates]

@@ -26,7 +26,7 @@ rules:
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses, devicetaintrules], verbs: [list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies], verbs: [list, watch]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies/status], verbs: [patch]}
