@@ -1,9 +1,20 @@
-"""Turns what a user typed, such as `deploy/web`, into an object."""
+"""Asks the API server for its version, and turns what a user typed, such as `deploy/web`, into an object."""
 
 from sidestep.kube.client import ApiError, Client
 from sidestep.kube.resources import Resource, api_root
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json, Ref
+from sidestep.model.version import NEWEST, Version, parse_version
+
+
+async def server_version(client: Client) -> Version:
+    """Return the API server's Kubernetes version, or NEWEST if a proxy or RBAC hides `/version`."""
+    try:
+        return parse_version(await client.request("GET", "/version"))
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return NEWEST
 
 
 async def find_resource(client: Client, typed: str) -> Resource:

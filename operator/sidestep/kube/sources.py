@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sidestep.kube import resources
 from sidestep.kube.client import ApiError, Client
+from sidestep.kube.discovery import server_version
 from sidestep.kube.resources import Resource
 from sidestep.model.claim import Claim, parse_claim
 from sidestep.model.detour import Detour, parse_detour
@@ -94,6 +95,7 @@ async def fill(
     on_page: Callable[[Source, Json], None] = lambda source, page: None,
 ) -> None:
     """Fills the Store once, for a report. An API that the cluster does not serve counts as empty."""
+    store.server_version = await server_version(client)
     for source in sources:
         try:
             async for page in client.pages(source.resource, namespace, fields=source.fields):

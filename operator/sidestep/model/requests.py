@@ -1,12 +1,16 @@
 """A pod's effective requests and limits, as the scheduler and ResourceQuota count them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from sidestep.model.quantity import parse_stored, to_thousandths
 from sidestep.model.record import Json
+from sidestep.model.version import NEWEST, Version
 
 # Resource name -> nano-units.
 Resources = Mapping[str, int]
+_Sizer = Callable[[Json], dict[str, int]]
+
+_COMPARES_SUMS = Version(1, 37)
 
 
 def parse_resources(raw: Json | None) -> dict[str, int]:
@@ -31,59 +35,127 @@ def largest(parts: Iterable[Resources]) -> dict[str, int]:
     return result
 
 
-def pod_requests(spec: Json, status: Json | None = None) -> dict[str, int]:
-    """For a spec that the API server has defaulted. `status` brings in an in-place resize."""
-    return _effective(spec, status or {}, "requests")
+def pod_requests(spec: Json, status: Json | None = None, *, version: Version = NEWEST) -> dict[str, int]:
+    """Return what a pod requests, given a spec that the API server has defaulted.
+
+    With `status`, an in-place resize is counted as the given Kubernetes version counts it.
+    """
+    return _effective(spec, status or {}, "requests", version)
 
 
-def pod_limits(spec: Json, status: Json | None = None) -> dict[str, int]:
-    return _effective(spec, status or {}, "limits")
+def pod_limits(spec: Json, status: Json | None = None, *, version: Version = NEWEST) -> dict[str, int]:
+    """Return a pod's limits. The arguments are those of `pod_requests`."""
+    return _effective(spec, status or {}, "limits", version)
 
 
-def _effective(spec: Json, status: Json, side: str) -> dict[str, int]:
-    reported = {
-        entry["name"]: entry
-        for key in ("containerStatuses", "initContainerStatuses")
-        for entry in status.get(key) or ()
-    }
-
-    def size(part: Json, report: Json | None) -> dict[str, int]:
-        """Of a container or of the pod as a whole, given what the kubelet reports of it."""
-        wanted = (part.get("resources") or {}).get(side)
-        if not report or report.get("resources") is None:
-            return parse_resources(wanted)
-        actual = report["resources"].get(side)
-        allocated = report.get("allocatedResources") if side == "requests" else None
-        if actual == wanted and allocated in (None, wanted):
-            return parse_resources(wanted)
-        return largest(map(parse_resources, (None if _infeasible(status) else wanted, actual, allocated)))
-
-    running = [size(c, reported.get(c.get("name"))) for c in spec.get("containers") or ()]
-    sidecars: Resources = {}
-    peaks: list[Resources] = []
-    for container in spec.get("initContainers") or ():
-        if container.get("restartPolicy") == "Always":
-            running.append(size(container, reported.get(container.get("name"))))
-            sidecars = total([sidecars, running[-1]])
-        else:
-            # It cannot be resized, so its status has no say.
-            peaks.append(total([size(container, None), sidecars]))
-    result = running[0] if len(running) == 1 else total(running)
-    if peaks:
-        result = largest([result, *peaks])
-    if pod_level := (spec.get("resources") or {}).get(side):
-        for name, amount in size(spec, status).items():
-            if name in pod_level and (name in ("cpu", "memory") or name.startswith("hugepages-")):
+def _effective(spec: Json, status: Json, side: str, version: Version) -> dict[str, int]:
+    """Return the pod's "requests" or "limits", with pod-level resources and overhead."""
+    compares_sums = version >= _COMPARES_SUMS
+    result = (_largest_sum if compares_sums else _sum_of_largest)(spec, status, side)
+    if pod_level := _declared(spec, side):
+        for name, amount in _largest_size(spec, status, status, side).items():
+            if (compares_sums or name in pod_level) and (
+                name in ("cpu", "memory") or name.startswith("hugepages-")
+            ):
                 result[name] = amount
     for name, amount in parse_resources(spec.get("overhead")).items():
-        # No limit means unlimited, and overhead does not make it one.
+        # A resource without a limit stays unlimited, whatever the overhead.
         if side == "requests" or result.get(name):
             result[name] = result.get(name, 0) + amount
     return result
 
 
+def _sum_of_largest(spec: Json, status: Json, side: str) -> dict[str, int]:
+    """Add up the largest of each container's spec, allocated and actual size, as up to 1.36."""
+    statuses = _container_statuses(status)
+
+    def size(container: Json) -> dict[str, int]:
+        return _largest_size(container, statuses.get(container.get("name")), status, side)
+
+    # An init container that is no sidecar cannot be resized, so its status is ignored.
+    return _sum_containers(spec, size, lambda container: parse_resources(_declared(container, side)))
+
+
+def _largest_sum(spec: Json, status: Json, side: str) -> dict[str, int]:
+    """Take the largest of the pod's spec, allocated and actual totals, as from 1.37."""
+
+    def declared(container: Json) -> dict[str, int]:
+        return parse_resources(_declared(container, side))
+
+    infeasible = _infeasible(status)
+    wanted = {} if infeasible else _sum_containers(spec, declared, declared)
+    actual, allocated = _reported(status, side)
+    if actual and (allocated or side == "limits"):
+        # The pod-level status already holds the totals.
+        return largest([wanted, parse_resources(actual), parse_resources(allocated)])
+
+    reports = {name: _reported(entry, side) for name, entry in _container_statuses(status).items()}
+    containers = (*(spec.get("containers") or ()), *(spec.get("initContainers") or ()))
+    resizing = any(
+        size and size != _declared(container, side)
+        for container in containers
+        for size in reports.get(container.get("name"), ())
+    )
+    if not (resizing or infeasible):
+        return wanted
+
+    def reported_total(first: int) -> dict[str, int]:
+        """Each container falls back from its actual size to its allocated size, and then to its spec."""
+
+        def size(container: Json) -> dict[str, int]:
+            known = next(filter(None, reports.get(container.get("name"), ())[first:]), None)
+            return parse_resources(known) if known or infeasible else declared(container)
+
+        return _sum_containers(spec, size, size)
+
+    return largest([wanted, reported_total(0), reported_total(1)])
+
+
+def _sum_containers(spec: Json, size: _Sizer, init_size: _Sizer) -> dict[str, int]:
+    """Return the pod's peak: containers and sidecars together, or an init container and earlier sidecars."""
+    running = [size(container) for container in spec.get("containers") or ()]
+    sidecars: Resources = {}
+    peaks: list[Resources] = []
+    for container in spec.get("initContainers") or ():
+        if container.get("restartPolicy") == "Always":
+            running.append(size(container))
+            sidecars = total([sidecars, running[-1]])
+        else:
+            peaks.append(total([init_size(container), sidecars]))
+    result = running[0] if len(running) == 1 else total(running)
+    return largest([result, *peaks]) if peaks else result
+
+
+def _largest_size(part: Json, report: Json | None, status: Json, side: str) -> dict[str, int]:
+    """Return the largest of the spec, allocated and actual size of one container, or of the whole pod."""
+    wanted = _declared(part, side)
+    if not report or report.get("resources") is None:
+        return parse_resources(wanted)
+    actual, allocated = _reported(report, side)
+    if actual == wanted and allocated in (None, wanted):
+        return parse_resources(wanted)
+    return largest(map(parse_resources, (None if _infeasible(status) else wanted, actual, allocated)))
+
+
+def _declared(part: Json, side: str) -> Json | None:
+    return (part.get("resources") or {}).get(side)
+
+
+def _reported(report: Json, side: str) -> tuple[Json | None, Json | None]:
+    """Return the actual and the allocated size in the status of a container or a pod."""
+    return _declared(report, side), report.get("allocatedResources") if side == "requests" else None
+
+
+def _container_statuses(status: Json) -> dict[str | None, Json]:
+    return {
+        entry["name"]: entry
+        for key in ("containerStatuses", "initContainerStatuses")
+        for entry in status.get(key) or ()
+    }
+
+
 def _infeasible(status: Json) -> bool:
-    """Before 1.33 this was a field, not a condition."""
+    """Check whether the kubelet has refused a resize. Before 1.33 this was a field, not a condition."""
     return status.get("resize") == "Infeasible" or any(
         c["type"] == "PodResizePending" and c.get("reason") == "Infeasible"
         for c in status.get("conditions") or ()

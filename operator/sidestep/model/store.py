@@ -20,6 +20,7 @@ from sidestep.model.quantity import ONE
 from sidestep.model.record import Record
 from sidestep.model.requests import Resources, total
 from sidestep.model.table import R, Table
+from sidestep.model.version import NEWEST
 from sidestep.model.volumes import StorageClass, Volume, VolumeClaim
 
 T = TypeVar("T")
@@ -45,6 +46,8 @@ class Store:
         # The operator's `--mode`, and the end of a pause (0 for none, infinity for an open-ended one).
         self.mode = mode
         self.paused_until = 0.0
+        # The Kubernetes version whose rules apply. It is set before any pod is read.
+        self.server_version = NEWEST
         # The record types whose CRD has been deleted.
         self.unserved: set[type[Record]] = set()
 

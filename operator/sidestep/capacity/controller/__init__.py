@@ -9,6 +9,7 @@ from sidestep.capacity.core import stored
 from sidestep.capacity.core.summary import STORED, summarise
 from sidestep.capacity.core.tally import Tally
 from sidestep.evidence.suspects import suspect_nodes
+from sidestep.kube.discovery import server_version
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json
 from sidestep.runtime.manager import Runtime, every, report
@@ -19,6 +20,8 @@ _BATCH = 100
 
 
 async def install(runtime: Runtime) -> None:
+    # Every feature counts requests by this, so it is set even where capacity is off.
+    runtime.store.server_version = await server_version(runtime.client)
     if runtime.store.partial:
         return  # Totals of some namespaces would pass for the cluster's.
     await runtime.client.require(reader.CLUSTER_CAPACITIES)
