@@ -171,6 +171,81 @@ spec:
                   minimum: 1
                   default: 3
                   description: A node that this many workloads avoid, while they run elsewhere, is reported as suspect. Read from default only.
+                crashes:
+                  type: string
+                  enum: [Enforce, Observe, Disabled]
+                  default: Observe
+                  description: Whether pods that start and then fail can have a node avoided. Observe only reports them, since a tenant could fake that evidence.
+                hungAfter:
+                  type: string
+                  maxLength: 32
+                  default: 15m
+                  description: How long a pod that shows no error may take to start or turn Ready, before it is compared with its siblings.
+                  x-kubernetes-validations: *duration
+                nodeHealth:
+                  type: object
+                  description: Probing nodes, and quarantining those that cannot start pods. Read from default only.
+                  default: {}
+                  properties:
+                    mode:
+                      type: string
+                      enum: [Enforce, Observe, Disabled]
+                      default: Enforce
+                      description: Observe probes and reports, but steers no pod and marks no node. Disabled does not probe.
+                    maxQuarantinedPercent:
+                      type: integer
+                      minimum: 0
+                      maximum: 100
+                      default: 20
+                      description: The share of nodes that may be quarantined at once, apart from domains and an admin's own. One node is always allowed.
+                    domainLabels:
+                      type: array
+                      maxItems: 16
+                      items: {type: string, minLength: 1, maxLength: 317}
+                      description: Node labels by which a whole zone or pool can be quarantined. If not set, topology.kubernetes.io/zone and the pool labels of EKS, GKE, AKS and Karpenter.
+                    probeImage:
+                      type: string
+                      minLength: 1
+                      maxLength: 255
+                      description: The image that the built-in probe names. It must not exist. Set it where only listed registries are admitted.
+                    probes:
+                      type: array
+                      maxItems: 8
+                      description: Your own probes, which run after the built-in one on a node where a pod has failed or crashed.
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys: [name]
+                      items:
+                        type: object
+                        required: [name, template]
+                        properties:
+                          name: {type: string, maxLength: 40, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$', description: Shown in NodeHealth and in events.}
+                          nodeSelector:
+                            type: object
+                            maxProperties: 32
+                            additionalProperties: {type: string, maxLength: 63}
+                            description: The labels of the nodes on which it runs; all nodes if empty.
+                          resources:
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: "Extended resources that it asks for, as [nvidia.com/gpu] or {nvidia.com/gpu: 2}. Its failure then keeps away only pods that ask for them."
+                          template:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: A pod template whose containers must exit 0. It runs in Sidestep's namespace.
+                          timeout:
+                            type: string
+                            maxLength: 32
+                            default: 2m
+                            description: How long it may take on the node, its image pull included.
+                            x-kubernetes-validations: *duration
+                    probeNewNodes: {type: boolean, default: false, description: "Whether to probe each node as it turns Ready, before any pod has failed."}
+                    nodeCondition: {type: boolean, default: false, description: Whether to set CannotStartPods or CannotProvideDevices on a node that still fails after repairAfter. Needs the node-marks role.}
+                    taint: {type: boolean, default: false, description: Whether to taint a node that probes show to be bad for every pod. Needs the node-marks role.}
+                    repairAfter:
+                      type: string
+                      maxLength: 32
+                      default: 10m
+                      description: How long a node must have been quarantined before it gets the condition.
+                      x-kubernetes-validations: *duration
                 resourceClaims:
                   type: object
                   description: Repairing DRA claims. Read from default only.
@@ -193,7 +268,7 @@ spec:
                   description: The newest spec without a mistake. It stays in force while Valid is False.
                 conditions:
                   type: array
-                  description: Valid, and on default also NodeMatchReady.
+                  description: Valid, and on default also NodeMatchReady and NodeHealthReady.
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
                   items:

@@ -22,7 +22,15 @@ HOME = "sidestep-system"
 WEBHOOK_KINDS = ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration")
 WORKLOAD_KINDS = ("CronJob", "Job", "Deployment", "StatefulSet", "ReplicaSet")
 LEFTOVER_KINDS = ("ResourceClaim", "Detour", "ResourceClaimReport", "QuotaLedger", "ResourceQuota", "Event")
-CLUSTER_KINDS = ("Node", "SidestepPolicy", "ClusterCapacity", "ResourceSlice", "DeviceClass", "StorageClass")
+CLUSTER_KINDS = (
+    "Node",
+    "NodeHealth",
+    "SidestepPolicy",
+    "ClusterCapacity",
+    "ResourceSlice",
+    "DeviceClass",
+    "StorageClass",
+)
 
 
 @contextlib.contextmanager

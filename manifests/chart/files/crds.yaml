@@ -302,6 +302,231 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  name: nodehealths.sidestep.dev
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  group: sidestep.dev
+  scope: Cluster
+  names:
+    kind: NodeHealth
+    plural: nodehealths
+    singular: nodehealth
+    shortNames: [nh]
+    categories: [sidestep]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: State, type: string, jsonPath: .status.state}
+    - {name: Reason, type: string, jsonPath: .status.reason}
+    - {name: Since, type: date, jsonPath: .status.since}
+    - {name: Domain, type: string, jsonPath: .spec.domain.value}
+    - {name: Override, type: string, jsonPath: .spec.override}
+    - {name: Basis, type: string, jsonPath: .status.basis, priority: 1}
+    - {name: Message, type: string, jsonPath: .status.message, priority: 1}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Whether the node of the same name, or a zone or pool, can start pods. Only nodes with something
+          to say have one. Deleting it forgets the node's history.
+        properties:
+          spec:
+            type: object
+            description: An admin's word on the node.
+            x-kubernetes-validations:
+            - {rule: '!has(self.until) || has(self.override)', message: until needs an override}
+            - {rule: has(self.domain) == has(oldSelf.domain) && (!has(self.domain) || self.domain == oldSelf.domain),
+              message: domain cannot be changed}
+            properties:
+              override:
+                type: string
+                enum: [Quarantine, Trust]
+                description: Quarantine keeps every opted-in pod away, whatever probes say. Trust stops probes and
+                  quarantines.
+              until: {type: string, format: date-time, description: When the override ends; never if not set.}
+              note: {type: string, maxLength: 512, description: Why the override was set.}
+              clearedAt: {type: string, format: date-time, description: 'Set by sidestep clear --node. A new value
+                  ends the present quarantine, and keeps the history.'}
+              domain:
+                type: object
+                description: Set on the record of a zone or pool, which is named domain-HASH.
+                required: [key, value]
+                properties:
+                  key: {type: string, maxLength: 317, pattern: '^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$',
+                    description: The node label.}
+                  value: {type: string, maxLength: 63, pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$',
+                    description: Its value on the domain's nodes.}
+          status:
+            type: object
+            description: What Sidestep has found. It is no subresource, so that one write stores a quarantine and
+              a backup restores it.
+            properties:
+              state:
+                type: string
+                enum: [Healthy, Suspect, Quarantined]
+                description: Suspect means being probed, or failing where no quarantine is possible. Only Quarantined
+                  steers pods.
+              nodeUID: {type: string, description: The node's UID. A re-created node starts Healthy.}
+              scope:
+                type: object
+                description: The pods that are kept away. Empty means every pod.
+                properties:
+                  resources:
+                    type: array
+                    items: {type: string}
+                    description: Pods that request one of these extended resources.
+                  deviceClasses:
+                    type: array
+                    items: {type: string}
+                    description: Pods that claim a device of one of these DRA classes.
+                  csiDrivers:
+                    type: array
+                    items: {type: string}
+                    description: Pods with a volume of one of these CSI drivers.
+              basis:
+                type: string
+                enum: [Probe, Pods, Admin]
+                description: 'What it rests on: probes, users'' pods, or an override.'
+              reason: {type: string, description: 'Why, in one word.'}
+              message: {type: string, description: 'Why, in a sentence.'}
+              since: {type: string, format: date-time, description: When the state last changed.}
+              nextProbeAt: {type: string, format: date-time, description: When it will be probed again.}
+              relapses: {type: integer, description: Quarantines in a row that each came within a day of the last.
+                  Each doubles the time that the node must keep passing.}
+              clearedAt: {type: string, format: date-time, description: The last spec.clearedAt that was acted on.}
+              faults:
+                type: array
+                maxItems: 32
+                description: Each established reason to quarantine. The node is released when none is left.
+                items:
+                  type: object
+                  properties:
+                    name: {type: string, description: 'The probe that fails, or the kind of evidence.'}
+                    basis:
+                      type: string
+                      enum: [Probe, Pods, Admin]
+                      description: 'What it rests on: probes, users'' pods, or an override.'
+                    scope:
+                      type: object
+                      description: The pods that are kept away. Empty means every pod.
+                      properties:
+                        resources:
+                          type: array
+                          items: {type: string}
+                          description: Pods that request one of these extended resources.
+                        deviceClasses:
+                          type: array
+                          items: {type: string}
+                          description: Pods that claim a device of one of these DRA classes.
+                        csiDrivers:
+                          type: array
+                          items: {type: string}
+                          description: Pods with a volume of one of these CSI drivers.
+                    reason: {type: string, description: 'Why, in one word.'}
+                    message: {type: string, description: 'Why, in a sentence.'}
+                    since: {type: string, format: date-time, description: When it was established.}
+                    controls:
+                      type: array
+                      items: {type: string}
+                      description: The nodes on which the same probe passed meanwhile.
+                    expiresAt: {type: string, format: date-time, description: When it ends. Only the basis Pods
+                        has this.}
+              evidence:
+                type: array
+                maxItems: 10
+                description: The workloads that failed there, newest first.
+                items:
+                  type: object
+                  properties:
+                    namespace: {type: string, description: The workload's namespace.}
+                    workload: {type: string, description: 'The pods'' controller, or else the pod, as Kind/name.'}
+                    reason: {type: string, description: 'Why, in one word.'}
+                    message: {type: string, description: 'Why, in a sentence.'}
+                    pods: {type: integer, description: How many of its pods failed.}
+                    at: {type: string, format: date-time, description: When the last one did.}
+              probes:
+                type: array
+                maxItems: 12
+                description: The newest probes, newest first.
+                items:
+                  type: object
+                  properties:
+                    name: {type: string, description: 'built-in, resource:NAME, deviceClass:NAME or probe:NAME.'}
+                    result:
+                      type: string
+                      enum: [Passed, Failed, Inconclusive]
+                      description: Its result.
+                    reason: {type: string, description: 'Why, in one word.'}
+                    message: {type: string, description: 'Why, in a sentence.'}
+                    at: {type: string, format: date-time, description: When it ended.}
+                    seconds: {type: number, description: How long it took.}
+              incidents:
+                type: array
+                maxItems: 20
+                description: The newest quarantines, newest first.
+                items:
+                  type: object
+                  properties:
+                    firstFailure: {type: string, format: date-time, description: When the first pod or probe failed.}
+                    since: {type: string, format: date-time, description: When the quarantine began.}
+                    until: {type: string, format: date-time, description: When it ended; not set while it lasts.}
+                    reason: {type: string, description: 'Why, in one word.'}
+                    basis:
+                      type: string
+                      enum: [Probe, Pods, Admin]
+                      description: 'What it rests on: probes, users'' pods, or an override.'
+                    scope:
+                      type: object
+                      description: The pods that are kept away. Empty means every pod.
+                      properties:
+                        resources:
+                          type: array
+                          items: {type: string}
+                          description: Pods that request one of these extended resources.
+                        deviceClasses:
+                          type: array
+                          items: {type: string}
+                          description: Pods that claim a device of one of these DRA classes.
+                        csiDrivers:
+                          type: array
+                          items: {type: string}
+                          description: Pods with a volume of one of these CSI drivers.
+                    mode: {type: string, description: 'The mode when it began: Enforce or Observe.'}
+                    nodes: {type: integer, description: 'The nodes that it took out: 1, or for a domain those with
+                        no incident of their own.'}
+                    gpus: {type: integer, description: The GPUs that it took out.}
+                    podsLost: {type: integer, description: Pods that failed or were stuck there because of the fault.}
+                    podsLostAfter: {type: integer, description: 'Of those, the ones created after the quarantine
+                        began, which steering could have kept away.'}
+                    podsSteered: {type: integer, description: Pods that were given an exclusion for it.}
+                    distinctPodsSteered: {type: integer, description: 'Of those, the ones that no older incident
+                        counts, so that these add up across nodes.'}
+                    evictions: {type: integer, description: Stuck pods that Sidestep evicted from there.}
+              countedLost:
+                type: object
+                description: Which pods the open incident has counted, so that a new leader counts none twice.
+                properties:
+                  until: {type: string, format: date-time, description: All pods from before this time.}
+                  pods:
+                    type: array
+                    maxItems: 1000
+                    items: {type: string}
+                    description: The short UIDs of the later ones.
+              countedSteered:
+                type: object
+                description: Which pods the open incident has counted, so that a new leader counts none twice.
+                properties:
+                  until: {type: string, format: date-time, description: All pods from before this time.}
+                  pods:
+                    type: array
+                    maxItems: 1000
+                    items: {type: string}
+                    description: The short UIDs of the later ones.
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
   name: quotaledgers.sidestep.dev
   annotations: {helm.sh/resource-policy: keep}
 spec:
@@ -641,6 +866,88 @@ spec:
                   Read from default only.
               suspectAfterWorkloads: {type: integer, minimum: 1, default: 3, description: 'A node that this many
                   workloads avoid, while they run elsewhere, is reported as suspect. Read from default only.'}
+              crashes:
+                type: string
+                enum: [Enforce, Observe, Disabled]
+                default: Observe
+                description: Whether pods that start and then fail can have a node avoided. Observe only reports
+                  them, since a tenant could fake that evidence.
+              hungAfter:
+                type: string
+                maxLength: 32
+                default: 15m
+                description: How long a pod that shows no error may take to start or turn Ready, before it is compared
+                  with its siblings.
+                x-kubernetes-validations:
+                - {rule: 'self.matches(''^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'')', message: 'must be a
+                    duration such as 90s, 3m or 1h30m'}
+              nodeHealth:
+                type: object
+                description: Probing nodes, and quarantining those that cannot start pods. Read from default only.
+                default: {}
+                properties:
+                  mode:
+                    type: string
+                    enum: [Enforce, Observe, Disabled]
+                    default: Enforce
+                    description: Observe probes and reports, but steers no pod and marks no node. Disabled does
+                      not probe.
+                  maxQuarantinedPercent: {type: integer, minimum: 0, maximum: 100, default: 20, description: 'The
+                      share of nodes that may be quarantined at once, apart from domains and an admin''s own. One
+                      node is always allowed.'}
+                  domainLabels:
+                    type: array
+                    maxItems: 16
+                    items: {type: string, minLength: 1, maxLength: 317}
+                    description: Node labels by which a whole zone or pool can be quarantined. If not set, topology.kubernetes.io/zone
+                      and the pool labels of EKS, GKE, AKS and Karpenter.
+                  probeImage: {type: string, minLength: 1, maxLength: 255, description: The image that the built-in
+                      probe names. It must not exist. Set it where only listed registries are admitted.}
+                  probes:
+                    type: array
+                    maxItems: 8
+                    description: Your own probes, which run after the built-in one on a node where a pod has failed
+                      or crashed.
+                    x-kubernetes-list-type: map
+                    x-kubernetes-list-map-keys: [name]
+                    items:
+                      type: object
+                      required: [name, template]
+                      properties:
+                        name: {type: string, maxLength: 40, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$', description: Shown
+                            in NodeHealth and in events.}
+                        nodeSelector:
+                          type: object
+                          maxProperties: 32
+                          additionalProperties: {type: string, maxLength: 63}
+                          description: The labels of the nodes on which it runs; all nodes if empty.
+                        resources: {x-kubernetes-preserve-unknown-fields: true, description: 'Extended resources
+                            that it asks for, as [nvidia.com/gpu] or {nvidia.com/gpu: 2}. Its failure then keeps
+                            away only pods that ask for them.'}
+                        template: {type: object, x-kubernetes-preserve-unknown-fields: true, description: A pod
+                            template whose containers must exit 0. It runs in Sidestep's namespace.}
+                        timeout:
+                          type: string
+                          maxLength: 32
+                          default: 2m
+                          description: How long it may take on the node, its image pull included.
+                          x-kubernetes-validations:
+                          - {rule: 'self.matches(''^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'')', message: 'must
+                              be a duration such as 90s, 3m or 1h30m'}
+                  probeNewNodes: {type: boolean, default: false, description: 'Whether to probe each node as it
+                      turns Ready, before any pod has failed.'}
+                  nodeCondition: {type: boolean, default: false, description: Whether to set CannotStartPods or
+                      CannotProvideDevices on a node that still fails after repairAfter. Needs the node-marks role.}
+                  taint: {type: boolean, default: false, description: Whether to taint a node that probes show to
+                      be bad for every pod. Needs the node-marks role.}
+                  repairAfter:
+                    type: string
+                    maxLength: 32
+                    default: 10m
+                    description: How long a node must have been quarantined before it gets the condition.
+                    x-kubernetes-validations:
+                    - {rule: 'self.matches(''^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'')', message: 'must be
+                        a duration such as 90s, 3m or 1h30m'}
               resourceClaims:
                 type: object
                 description: Repairing DRA claims. Read from default only.
@@ -664,7 +971,7 @@ spec:
                   without a mistake. It stays in force while Valid is False.}
               conditions:
                 type: array
-                description: Valid, and on default also NodeMatchReady.
+                description: Valid, and on default also NodeMatchReady and NodeHealthReady.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
                 items:

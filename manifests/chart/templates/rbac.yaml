@@ -30,7 +30,7 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies], verbs: [list, watch]}
   - {apiGroups: [sidestep.dev], resources: [sidesteppolicies/status], verbs: [patch]}
-  - {apiGroups: [sidestep.dev], resources: [detours, resourceclaimreports], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [sidestep.dev], resources: [detours, resourceclaimreports, nodehealths], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [sidestep.dev], resources: [clustercapacities], verbs: [list, watch, create, update]}
   - {apiGroups: [sidestep.dev], resources: [quotaledgers], verbs: [get, list, watch, create, update, delete]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -68,6 +68,9 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [sidestep], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [sidestep-pause], verbs: [get]}
+  # Probes.
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
   {{- if $ownCertificate }}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [sidestep-webhook], verbs: [get, update]}

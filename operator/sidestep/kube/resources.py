@@ -61,6 +61,7 @@ VALIDATING_WEBHOOKS = Resource(
 )
 
 DETOURS = Resource(GROUP, "v1alpha1", "detours", "Detour")
+NODE_HEALTHS = Resource(GROUP, "v1alpha1", "nodehealths", "NodeHealth", namespaced=False)
 POLICIES = Resource(GROUP, "v1alpha1", "sidesteppolicies", "SidestepPolicy", namespaced=False)
 
 DRA_GROUP = "resource.k8s.io"

@@ -42,6 +42,24 @@ class Claim(Record, frozen=True, kw_only=True, gc=False):
     devices: tuple[AllocatedDevice, ...] = ()
     reach: NodeSelector = None
     consumers: tuple[Consumer, ...] = ()
+    # The DeviceClasses that it asks for.
+    classes: tuple[str, ...] = ()
+
+
+class ClaimTemplate(Record, frozen=True, kw_only=True, gc=False):
+    """A ResourceClaimTemplate, with the DeviceClasses that its claims will ask for."""
+
+    classes: tuple[str, ...] = ()
+
+
+def _classes(spec: Json) -> tuple[str, ...]:
+    requests = (spec.get("devices") or {}).get("requests") or ()
+    options = (option for r in requests for option in r.get("firstAvailable") or [r.get("exactly") or r])
+    return tuple(sorted({sys.intern(name) for option in options if (name := option.get("deviceClassName"))}))
+
+
+def parse_claim_template(body: Json) -> ClaimTemplate:
+    return ClaimTemplate(**identity(body), classes=_classes(body["spec"].get("spec") or {}))
 
 
 def parse_claim(body: Json) -> Claim:
@@ -59,6 +77,7 @@ def parse_claim(body: Json) -> Claim:
         ),
         reach=parse_node_selector(allocation.get("nodeSelector")),
         consumers=msgspec.convert(status.get("reservedFor") or (), tuple[Consumer, ...]),
+        classes=_classes(body.get("spec") or {}),
     )
 
 

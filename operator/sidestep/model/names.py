@@ -22,3 +22,11 @@ OUR_GATES = frozenset({STEER_GATE, BACKOFF_GATE})
 
 NODE_LABEL = "sidestep.dev/node"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
+
+# On a probe pod: who made it, "operator" or "command".
+PROBE_LABEL = "sidestep.dev/node-probe"
+# The cluster-autoscaler leaves taints with this prefix out of its node templates.
+QUARANTINE_TAINT = "status-taint.cluster-autoscaler.kubernetes.io/sidestep-quarantine"
+CANNOT_START_PODS = "CannotStartPods"
+CANNOT_PROVIDE_DEVICES = "CannotProvideDevices"
+NODE_CONDITIONS = (CANNOT_START_PODS, CANNOT_PROVIDE_DEVICES)

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from sidestep.model.names import NODE_CONDITIONS
 from sidestep.model.record import Json, Labels, Record, Ref, identity, shared
 from sidestep.model.requests import Resources, parse_resources
 from sidestep.model.selectors import Taint
@@ -14,6 +15,13 @@ class Node(Record, frozen=True, kw_only=True, gc=False):
     allocatable: Resources = {}
     ready: bool = True
     cordoned: bool = False
+    deleting: bool = False
+    # Changes when the machine restarts.
+    boot_id: str = ""
+    # The cluster-autoscaler has found it unneeded.
+    unneeded: bool = False
+    # The types of the conditions that Sidestep has set on it.
+    our_conditions: tuple[str, ...] = ()
 
     @property
     def ref(self) -> Ref:
@@ -30,4 +38,10 @@ def parse_node(body: Json) -> Node:
         allocatable=parse_resources(status.get("allocatable")),
         ready=any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions") or ()),
         cordoned=bool(spec.get("unschedulable")),
+        deleting=bool(body["metadata"].get("deletionTimestamp")),
+        boot_id=(status.get("nodeInfo") or {}).get("bootID", ""),
+        unneeded=any(t["key"] == "DeletionCandidateOfClusterAutoscaler" for t in spec.get("taints") or ()),
+        our_conditions=tuple(
+            c["type"] for c in status.get("conditions") or () if c["type"] in NODE_CONDITIONS
+        ),
     )

@@ -76,6 +76,8 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     # Its Job has not counted it yet.
     job_tracked: bool = False
     index_failures: int = 0
+    # The drivers of its inline CSI volumes.
+    inline_csi_drivers: tuple[str, ...] = ()
 
     @property
     def finished(self) -> bool:
@@ -150,6 +152,7 @@ def parse_pod(body: Json) -> Pod:
         troubles=troubles_of(containers),
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
+        inline_csi_drivers=tuple(sys.intern(csi["driver"]) for v in volumes if (csi := v.get("csi"))),
     )
 
 
@@ -173,6 +176,8 @@ def _exemption(meta: Json, controller: Ref | None, gates: tuple[str, ...]) -> st
         return "it belongs to a DaemonSet"
     if "kubernetes.io/config.mirror" in annotations:
         return "it is a mirror pod"
+    if names.PROBE_LABEL in (meta.get("labels") or ()):
+        return "it is one of Sidestep's probes"
     if (
         _KUEUE_TOPOLOGY_GATE in gates
         or "kueue.x-k8s.io/tas" in (meta.get("labels") or ())

@@ -8,6 +8,7 @@ import re2
 
 from sidestep.model.conditions import Condition, parse_conditions
 from sidestep.model.errors import SidestepError
+from sidestep.model.health_settings import HEALTH_DEFAULTS, HealthSettings, parse_health_settings
 from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.record import Json, Record, Ref, identity
 from sidestep.model.selectors import Requirement, parse_label_selector
@@ -52,6 +53,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     suspect_after: int = 3
     claims_after: float = 60.0
     release_idle_claims: bool = False
+    node_health: HealthSettings = HEALTH_DEFAULTS
+    # Whether pods that start and then fail are acted on, or only reported.
+    crashes: Mode = Mode.OBSERVE
+    hung_after: float = 900.0
 
 
 DEFAULTS = Settings()
@@ -97,7 +102,15 @@ def _fallback(spec: Json, good: Json | None) -> Settings:
         settings = Settings(mode=Mode.OBSERVE) if good is None else parse_settings(good)
     except SidestepError:
         settings = Settings(mode=Mode.OBSERVE)
-    return msgspec.structs.replace(settings, mode=min(settings.mode, _mode(spec)))
+    health = settings.node_health
+    return msgspec.structs.replace(
+        settings,
+        mode=min(settings.mode, _mode(spec)),
+        crashes=min(settings.crashes, _mode({"mode": spec.get("crashes", "Observe")})),
+        node_health=msgspec.structs.replace(
+            health, mode=min(health.mode, _mode(spec.get("nodeHealth") or {}))
+        ),
+    )
 
 
 def _mode(spec: Json) -> Mode:
@@ -122,6 +135,9 @@ def parse_settings(spec: Json) -> Settings:
         suspect_after=spec.get("suspectAfterWorkloads", DEFAULTS.suspect_after),
         claims_after=_duration(claims, "after", DEFAULTS.claims_after),
         release_idle_claims=claims.get("releaseIdle", DEFAULTS.release_idle_claims),
+        node_health=parse_health_settings(spec.get("nodeHealth") or {}),
+        crashes=_mode({"mode": spec.get("crashes", "Observe")}),
+        hung_after=_duration(spec, "hungAfter", DEFAULTS.hung_after),
     )
 
 

@@ -7,6 +7,7 @@ import msgspec
 from cachetools import LRUCache
 
 from sidestep.model.claim import Claim, pools_of
+from sidestep.model.conditions import Condition
 from sidestep.model.detour import Detour
 from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.event import PodEvent
@@ -14,6 +15,7 @@ from sidestep.model.modes import Mode
 from sidestep.model.names import HOSTNAME_LABEL, WORKLOAD_GROUP
 from sidestep.model.namespace import Namespace
 from sidestep.model.node import Node
+from sidestep.model.nodehealth import NodeHealth, State
 from sidestep.model.pod import Pod
 from sidestep.model.policy import DEFAULT, DEFAULTS, Policy, Settings
 from sidestep.model.quantity import ONE
@@ -42,6 +44,9 @@ class Store:
         self.storage_classes = self.table(StorageClass)
         self.claims = self.table(Claim)
         self.slices = self.table(DeviceSlice)
+        self.node_health = self.table(NodeHealth)
+        # Conditions that features want shown on the policy `default`, by type.
+        self.policy_conditions: dict[str, Condition] = {}
 
         # The operator's `--mode`, and the end of a pause (0 for none, infinity for an open-ended one).
         self.mode = mode
@@ -70,6 +75,10 @@ class Store:
         self.claims_by_pool = self.claims.index(pools_of)
         self.detours_by_node = self.detours.index(lambda d: [r.name for r in (*d.nodes, *d.ended)])
 
+        # Under the key True, the few records that may hold a quarantine.
+        self.quarantine_records = self.node_health.index(
+            lambda h: (True,) if h.spec.override or h.status.state is State.QUARANTINED else ()
+        )
         self._answers: LRUCache[Hashable, Any] = LRUCache(maxsize=64)
         self._held: dict[str, Resources] = {}
         self._priorities: dict[int, int] = {}

@@ -24,6 +24,8 @@ class VolumeClaim(Record, frozen=True, kw_only=True, gc=False):
 
 class Volume(Record, frozen=True, kw_only=True, gc=False):
     reach: NodeSelector = None
+    # Its CSI driver, if it has one.
+    driver: str = ""
 
 
 class StorageClass(Record, frozen=True, kw_only=True, gc=False):
@@ -32,6 +34,7 @@ class StorageClass(Record, frozen=True, kw_only=True, gc=False):
     reach: NodeSelector = None
     default: bool = False
     created_at: float = 0.0
+    provisioner: str = ""
 
 
 def default_class(classes: Iterable[StorageClass]) -> StorageClass | None:
@@ -61,7 +64,11 @@ def parse_volume(body: Json) -> Volume:
     zones = tuple(
         Requirement(key, "In", tuple(labels[key].split("__"))) for key in _ZONE_LABELS if key in labels
     )
-    return Volume(**identity(body), reach=(Term(zones),) if reach is None and zones else reach)
+    return Volume(
+        **identity(body),
+        reach=(Term(zones),) if reach is None and zones else reach,
+        driver=(body["spec"].get("csi") or {}).get("driver", ""),
+    )
 
 
 def parse_storage_class(body: Json) -> StorageClass:
@@ -80,6 +87,7 @@ def parse_storage_class(body: Json) -> StorageClass:
         follows_pod=body.get("volumeBindingMode") == "WaitForFirstConsumer"
         and body.get("provisioner") != "kubernetes.io/no-provisioner",
         reach=terms or None,
+        provisioner=body.get("provisioner", ""),
         default=any(annotations.get(mark) == "true" for mark in _DEFAULT_MARKS),
         created_at=parse_time(body["metadata"].get("creationTimestamp")),
     )

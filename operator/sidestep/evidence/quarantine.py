@@ -1,0 +1,140 @@
+"""Reads NodeHealth records: which quarantines are in force, and which pods and nodes they cover."""
+
+from typing import NamedTuple
+
+from sidestep.model.claim import ClaimTemplate
+from sidestep.model.modes import Mode
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import (
+    BUILT_IN,
+    EVERY_POD,
+    Basis,
+    Domain,
+    NodeHealth,
+    Override,
+    Reason,
+    Result,
+    Scope,
+    State,
+    combined,
+)
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.model.volumes import default_class
+
+
+class Quarantine(NamedTuple):
+    """A node, or a zone or pool, that pods in `scope` should keep away from."""
+
+    # The NodeHealth's name, which is the node's unless `domain` is set.
+    name: str
+    domain: Domain | None
+    scope: Scope
+    basis: Basis
+    reason: str
+    since: float
+
+    def covers(self, node: Node) -> bool:
+        return (
+            node.labels.get(self.domain.key) == self.domain.value if self.domain else node.name == self.name
+        )
+
+
+def quarantine_mode(store: Store, now: float) -> Mode:
+    """Return the mode of node health. Only under Enforce do quarantines steer pods or mark nodes."""
+    return min(store.ceiling(now)[0], store.defaults.node_health.mode)
+
+
+def describes_present_node(record: NodeHealth, store: Store) -> bool:
+    """Check that the record's node exists and has not been re-created since. A domain always does."""
+    node = store.nodes.named("", record.name)
+    return bool(record.spec.domain or (node and record.status.node_uid in (node.uid, "")))
+
+
+def quarantine_of(record: NodeHealth, store: Store, now: float) -> Quarantine | None:
+    """Return the record's quarantine, if one is in force. An admin's change to the spec counts at once."""
+    spec, status = record.spec, record.status
+    override = spec.override_at(now)
+    if override is Override.TRUST or not describes_present_node(record, store):
+        return None
+    stored = status.state is State.QUARANTINED
+    if override is Override.QUARANTINE:
+        since = status.since if stored else now
+        return Quarantine(record.name, spec.domain, EVERY_POD, Basis.ADMIN, Reason.SET_BY_ADMIN, since)
+    expired = bool(status.faults) and all(0 < fault.expires_at <= now for fault in status.faults)
+    if not stored or expired or status.basis is Basis.ADMIN or spec.cleared_at != status.cleared_at:
+        return None
+    return Quarantine(record.name, spec.domain, status.scope, status.basis, status.reason, status.since)
+
+
+def quarantines(store: Store, now: float) -> list[Quarantine]:
+    """Return the quarantines in force under Enforce or Observe, oldest first."""
+    if quarantine_mode(store, now) is Mode.DISABLED:
+        return []
+    found = (quarantine_of(record, store, now) for record in store.quarantine_records[True])
+    return sorted(filter(None, found), key=lambda quarantine: (quarantine.since, quarantine.name))
+
+
+def nodes_in(domain: Domain, store: Store) -> list[Node]:
+    return store.about_nodes(
+        domain, lambda: [n for n in store.nodes if n.labels.get(domain.key) == domain.value]
+    )
+
+
+def quarantined_nodes(store: Store, now: float) -> dict[str, Scope]:
+    """Return each quarantined node with the pods that it is closed to. Domains count as their nodes."""
+    found: dict[str, Scope] = {}
+    for quarantine in quarantines(store, now):
+        domain, scope = quarantine.domain, quarantine.scope
+        for name in [node.name for node in nodes_in(domain, store)] if domain else [quarantine.name]:
+            found[name] = combined([found[name], scope]) if name in found else scope
+    return found
+
+
+def passed_probe(node: str, store: Store, *, since: float = 0.0) -> bool:
+    """Check that the node is Healthy, and that its newest built-in probe passed at or after `since`."""
+    record = store.node_health.named("", node)
+    if not record or record.status.state is not State.HEALTHY or not describes_present_node(record, store):
+        return False
+    run = next((run for run in record.status.probes if run.name == BUILT_IN), None)
+    return run is not None and run.result is Result.PASSED and run.at >= since
+
+
+def device_classes_of(pod: Pod, store: Store) -> set[str] | None:
+    """Return the DeviceClasses that the pod's claims ask for; None if a claim or template is not known."""
+    classes: set[str] = set()
+    for wanted in pod.claims:
+        claim = store.claims.named(pod.namespace, wanted.name)
+        known = claim or store.table(ClaimTemplate).named(pod.namespace, wanted.template)
+        if known is None:
+            return None
+        classes.update(known.classes)
+    return classes
+
+
+def csi_drivers_of(pod: Pod, store: Store) -> set[str]:
+    """Return the CSI drivers of the pod's volumes, as far as they are known."""
+    drivers = set(pod.inline_csi_drivers)
+    classes = list(pod.ephemeral_classes)
+    for name in pod.volume_claims:
+        claim = store.volume_claims.named(pod.namespace, name)
+        if claim and (volume := store.volumes.named("", claim.volume)):
+            drivers.add(volume.driver)
+        elif claim:
+            classes.append(claim.storage_class)
+    for class_name in classes:
+        table = store.storage_classes
+        if storage := (default_class(table) if class_name is None else table.named("", class_name)):
+            drivers.add(storage.provisioner)
+    return drivers - {""}
+
+
+def in_scope(pod: Pod, scope: Scope, store: Store) -> bool:
+    """Check whether a quarantine of this scope concerns the pod. A claim of unknown class is taken to."""
+    if scope.every_pod or any(pod.requests.get(resource) for resource in scope.resources):
+        return True
+    if scope.device_classes:
+        classes = device_classes_of(pod, store)
+        if classes is None or not classes.isdisjoint(scope.device_classes):
+            return True
+    return bool(scope.csi_drivers) and not csi_drivers_of(pod, store).isdisjoint(scope.csi_drivers)

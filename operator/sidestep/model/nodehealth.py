@@ -1,0 +1,269 @@
+"""The record of a NodeHealth: what is known about one node, or about one zone or pool."""
+
+import enum
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from sidestep.model import names
+from sidestep.model.record import Json, Record, Ref, identity
+from sidestep.model.times import format_time, parse_time
+
+MAX_EVIDENCE = 10
+MAX_PROBES = 12
+MAX_INCIDENTS = 20
+# The name of the probe that only asks for a pod sandbox.
+BUILT_IN = "built-in"
+
+
+class State(enum.StrEnum):
+    HEALTHY = "Healthy"
+    SUSPECT = "Suspect"
+    QUARANTINED = "Quarantined"
+
+
+class Basis(enum.StrEnum):
+    """What a quarantine rests on."""
+
+    PROBE = "Probe"
+    PODS = "Pods"
+    ADMIN = "Admin"
+
+
+class Override(enum.StrEnum):
+    QUARANTINE = "Quarantine"
+    TRUST = "Trust"
+
+
+class Result(enum.StrEnum):
+    PASSED = "Passed"
+    FAILED = "Failed"
+    INCONCLUSIVE = "Inconclusive"
+
+
+class Reason(enum.StrEnum):
+    """Sidestep's own values of `status.reason`. A quarantine by probe has the kubelet's reason instead."""
+
+    PROBING = "Probing"
+    PROBE_PASSED = "ProbePassed"
+    PROBE_REFUSED = "ProbeRefused"
+    PROBE_UNSCHEDULABLE = "ProbeUnschedulable"
+    PROBE_INTERRUPTED = "ProbeInterrupted"
+    PROBE_TIMED_OUT = "ProbeTimedOut"
+    NOT_PROBED = "NotProbed"
+    NO_CONTROLS = "NoControls"
+    CONTROLS_FAILED = "ControlsFailed"
+    CAP_REACHED = "CapReached"
+    RELEASED = "Released"
+    CLEARED = "Cleared"
+    TRUSTED = "Trusted"
+    SET_BY_ADMIN = "SetByAdmin"
+    NODE_GONE = "NodeGone"
+    NODE_RECREATED = "NodeRecreated"
+
+
+class _Part(msgspec.Struct, frozen=True, gc=False, rename="camel"):
+    """A part of a NodeHealth, whose fields are stored in camel case."""
+
+
+class Scope(_Part, frozen=True, omit_defaults=True):
+    """The pods that a quarantine keeps away: those that use any of these, or every pod if all are empty."""
+
+    resources: tuple[str, ...] = ()
+    device_classes: tuple[str, ...] = ()
+    csi_drivers: tuple[str, ...] = ()
+
+    @property
+    def every_pod(self) -> bool:
+        return not (self.resources or self.device_classes or self.csi_drivers)
+
+    def __str__(self) -> str:
+        return ",".join((*self.resources, *self.device_classes, *self.csi_drivers)) or "all pods"
+
+
+EVERY_POD = Scope()
+
+
+def combined(scopes: Iterable[Scope]) -> Scope:
+    """Return the scope that holds every pod of any of these."""
+    parts = list(scopes)
+    if any(scope.every_pod for scope in parts):
+        return EVERY_POD
+    columns = zip(*map(msgspec.structs.astuple, parts), strict=True)
+    return Scope(*(tuple(sorted(set().union(*column))) for column in columns))
+
+
+class Domain(_Part, frozen=True):
+    """A zone or pool: the nodes that have this label."""
+
+    key: str
+    value: str
+
+    @property
+    def record_name(self) -> str:
+        return f"domain-{hashlib.sha256(str(self).encode()).hexdigest()[:10]}"
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}"
+
+
+class FailedWorkload(_Part, frozen=True, kw_only=True):
+    """A workload whose pods failed on the node. It is named by the pods' direct controller."""
+
+    namespace: str = ""
+    workload: str = ""
+    reason: str = ""
+    message: str = ""
+    pods: int = 1
+    at: float = 0.0
+
+
+class ProbeRun(_Part, frozen=True, kw_only=True):
+    """One probe pod and its result. `at` is when it ended."""
+
+    name: str = BUILT_IN
+    result: Result = Result.INCONCLUSIVE
+    reason: str = ""
+    message: str = ""
+    at: float = 0.0
+    seconds: float = 0.0
+
+
+class Fault(_Part, frozen=True, kw_only=True):
+    """One established reason to quarantine, such as a probe that keeps failing while its controls pass."""
+
+    # The probe's name; for the basis Pods, the kind of evidence.
+    name: str = BUILT_IN
+    basis: Basis = Basis.PROBE
+    scope: Scope = EVERY_POD
+    reason: str = ""
+    message: str = ""
+    since: float = 0.0
+    # The nodes on which the same probe passed meanwhile.
+    controls: tuple[str, ...] = ()
+    # Set only for the basis Pods, which no probe can end.
+    expires_at: float = 0.0
+
+
+class Incident(_Part, frozen=True, kw_only=True):
+    """One quarantine and what it cost. `until` is 0 while it lasts."""
+
+    first_failure: float = 0.0
+    since: float = 0.0
+    until: float = 0.0
+    reason: str = ""
+    basis: Basis = Basis.PROBE
+    scope: Scope = EVERY_POD
+    mode: str = ""
+    nodes: int = 1
+    gpus: int = 0
+    pods_lost: int = 0
+    # Of the lost pods, those created after `since`, which steering could have kept away.
+    pods_lost_after: int = 0
+    pods_steered: int = 0
+    # Of the steered pods, those that no older incident has counted, so that these add up across nodes.
+    distinct_pods_steered: int = 0
+    evictions: int = 0
+
+
+class Counted(_Part, frozen=True):
+    """Which pods an open incident has counted, so that a new leader counts none twice."""
+
+    # All pods from before this time, and of the later ones those with these short UIDs.
+    until: float = 0.0
+    pods: tuple[str, ...] = ()
+
+
+class Status(_Part, frozen=True, kw_only=True):
+    state: State = State.HEALTHY
+    node_uid: str = msgspec.field(default="", name="nodeUID")
+    scope: Scope = EVERY_POD
+    basis: Basis = Basis.PROBE
+    reason: str = ""
+    message: str = ""
+    since: float = 0.0
+    next_probe_at: float = 0.0
+    relapses: int = 0
+    # The last `spec.clearedAt` that the operator has acted on.
+    cleared_at: float = 0.0
+    faults: tuple[Fault, ...] = ()
+    # These three are newest first.
+    evidence: tuple[FailedWorkload, ...] = ()
+    probes: tuple[ProbeRun, ...] = ()
+    incidents: tuple[Incident, ...] = ()
+    counted_lost: Counted = Counted()
+    counted_steered: Counted = Counted()
+
+    @property
+    def open_incident(self) -> Incident | None:
+        return self.incidents[0] if self.incidents and not self.incidents[0].until else None
+
+
+class Spec(_Part, frozen=True, kw_only=True):
+    override: Override | None = None
+    until: float = 0.0
+    note: str = ""
+    domain: Domain | None = None
+    cleared_at: float = 0.0
+
+    def override_at(self, now: float) -> Override | None:
+        return self.override if not self.until or now < self.until else None
+
+
+class NodeHealth(Record, frozen=True, kw_only=True, gc=False):
+    spec: Spec = Spec()
+    status: Status = Status()
+    created_at: float = 0.0
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(names.API_VERSION, "NodeHealth", self.name, self.uid)
+
+    @property
+    def subject(self) -> str:
+        """Return the node's name, or the domain's label."""
+        return str(self.spec.domain or self.name)
+
+
+_TIMES = frozenset({"at", "since", "until", "firstFailure", "expiresAt", "nextProbeAt", "clearedAt"})
+
+
+def _load(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: parse_time(v) if k in _TIMES else _load(v) for k, v in value.items()}
+    return [_load(item) for item in value] if isinstance(value, list) else value
+
+
+def _dump(value: Any) -> Any:
+    """Write times as RFC 3339, and leave out those that are not set."""
+    if isinstance(value, dict):
+        kept = {k: v for k, v in value.items() if v is not None and (v or k not in _TIMES)}
+        return {k: format_time(v, "milliseconds") if k in _TIMES else _dump(v) for k, v in kept.items()}
+    return [_dump(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def dump_part(part: _Part) -> Json:
+    """Return a spec, a status or a part of one, as it is stored."""
+    body: Json = _dump(msgspec.to_builtins(part))
+    return body
+
+
+def parse_node_health(body: Json) -> NodeHealth:
+    return NodeHealth(
+        **identity(body),
+        spec=msgspec.convert(_load(body.get("spec") or {}), Spec),
+        status=msgspec.convert(_load(body.get("status") or {}), Status),
+        created_at=parse_time(body["metadata"].get("creationTimestamp")),
+    )
+
+
+def dump_node_health(name: str, spec: Spec, status: Status) -> Json:
+    return {
+        "apiVersion": names.API_VERSION,
+        "kind": "NodeHealth",
+        "metadata": {"name": name},
+        "spec": dump_part(spec),
+        "status": dump_part(status),
+    }
