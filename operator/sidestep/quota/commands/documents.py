@@ -1,6 +1,6 @@
 """Reads the YAML or JSON documents in a file, within limits, and remembers where each value was."""
 
-import codecs
+import io
 import itertools
 import json
 import re
@@ -17,7 +17,7 @@ MAX_BYTES = 4 << 20
 MAX_DOCUMENTS = 10_000
 MAX_DEPTH = 100
 MAX_ALIAS_DEPTH = 10
-# With every alias written out.
+# Counted with every alias expanded.
 MAX_VALUES = 500_000
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ else:
 
 
 class _Loader(_Base):
-    """Kubernetes has no dates, and gives `=` no meaning."""
+    """Reads dates and `=` as plain strings, as Kubernetes does."""
 
 
 for _tag in ("timestamp", "value"):
@@ -52,16 +52,18 @@ def read_documents(file: BinaryIO) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise SidestepError(f"it is larger than {MAX_BYTES >> 20} MiB")
     text = _decode(data)
+    # As in kubectl, what starts like JSON is read as JSON, and as YAML if that fails.
     if not text.lstrip().startswith(("{", "[", "//", "/*")):
         return _all(_yaml(text))
     try:
         return _all(_json(text))
-    except LineError as json_error:
+    except LineError as as_json:
         try:
-            return _all(_yaml(text))  # YAML's flow style starts as JSON does.
-        except LineError as yaml_error:
-            meant_as_json = re.match(r'[\s\[{]*["/]', text) and "\n---" not in text
-            raise json_error if meant_as_json else yaml_error from None
+            return _all(_yaml(text))
+        except LineError as as_yaml:
+            raise LineError(
+                as_json.line, f"{as_json} (read as YAML, line {as_yaml.line}: {as_yaml})"
+            ) from None
 
 
 def _all(documents: Iterator[Document]) -> list[Document]:
@@ -72,18 +74,13 @@ def _all(documents: Iterator[Document]) -> list[Document]:
 
 
 def _decode(data: bytes) -> str:
-    # PowerShell's `>` writes UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise LineError(line, f"it is not {encoding.upper()} text; save it as UTF-8") from None
-    # Files joined with `cat` have a byte order mark wherever one of them began.
-    text = re.sub("^\ufeff", "", re.sub("\r\n?", "\n", text), flags=re.MULTILINE)
-    if control := re.search("[\x00-\x08\x0b\x0c\x0e-\x1f]", text):
-        raise LineError(_line_at(text, control.start()), f"it has the control character {control[0]!r}")
-    return text
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LineError(line, f"it is not {error.encoding.upper()} text; save it as UTF-8") from None
+    # YAML allows a byte order mark before each document, as in files joined with `cat`, but libyaml does not.
+    return text.replace("\n\ufeff", "\n")
 
 
 def _line_at(text: str, position: int) -> int:
@@ -91,7 +88,7 @@ def _line_at(text: str, position: int) -> int:
 
 
 def _json(text: str) -> Iterator[Document]:
-    """Takes one value after another, as jq prints them."""
+    """Yield the JSON values that follow one another in the text, as jq prints them."""
     decoder, filled, position, line = json.JSONDecoder(), re.compile(r"\S"), 0, 1
     while first := filled.search(text, position):
         start = first.start()
@@ -133,7 +130,7 @@ def _yaml(text: str) -> Iterator[Document]:
         raise _syntax_error(error, text) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
-        raise LineError(line, f"it is not valid YAML: {error.reason}") from None
+        raise LineError(line, f"it has the control character {chr(error.character)!r}") from None
     except (ValueError, KeyError) as error:
         raise LineError(line, f"the document that starts here has an unreadable value: {error}") from None
 
@@ -156,7 +153,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
 
 
 def _check_limits(text: str) -> None:
-    """Works on the parser's events, before anything is built, so that a small file cannot blow up."""
+    """Check the limits on the parser's events, so that a small file cannot expand in memory."""
     values = 0
     # For each anchor, the values below it and the aliases that they pass through.
     anchors: dict[str | None, tuple[int, int]] = {}
@@ -189,7 +186,7 @@ def _check_limits(text: str) -> None:
 
 
 def _check_one_object(node: yaml.Node) -> None:
-    """The last of two equal keys wins, so a forgotten separator would silently drop a workload."""
+    """Refuse a document with two `kind` keys: a forgotten `---` would silently drop a workload."""
     kinds = (
         [key for key, _ in node.value if key.value == "kind"] if isinstance(node, yaml.MappingNode) else []
     )
