@@ -1,4 +1,4 @@
-"""Our webhook configurations: what they match, and keeping their CA bundle right."""
+"""Defines Sidestep's webhook configurations, registers them, and keeps their CA bundle up to date."""
 
 import base64
 from collections.abc import Mapping
@@ -14,9 +14,9 @@ STEER_PATH = "/steer"
 QUOTA_PATH = "/quota"
 TIMEOUT_SECONDS = 2
 CONFIGURATIONS = (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
-# On a dry-run pod, the webhook answers by setting this annotation. `doctor` learns that it is reached.
+# `doctor` sends a dry-run pod with this annotation. The webhook sets its value, to show that it is reachable.
 PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
-# An operator that does not watch every namespace adds this one, which says which it does.
+# If the operator watches only some namespaces, its answer names them in this annotation.
 PROBE_SCOPE = "sidestep.dev/probe-scope"
 NAME_LABEL = "kubernetes.io/metadata.name"
 
@@ -25,12 +25,12 @@ Scope = tuple[tuple[Requirement, ...], ...]
 
 
 def left_out(own_namespace: str) -> list[str]:
-    """The namespaces that the webhooks never see."""
+    """Return the namespaces that the webhooks never see."""
     return ["kube-system", own_namespace]
 
 
 def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
-    """Each configuration's path and its one webhook, less `clientConfig`."""
+    """Return each configuration's URL path and its one webhook, without `clientConfig`."""
     excluded = {
         "key": NAME_LABEL,
         "operator": "NotIn",
@@ -86,19 +86,19 @@ async def register(client: Client, own_namespace: str, url: str, bundle: bytes) 
 
 
 async def configurations(client: Client) -> dict[Resource, Json]:
-    """Those of ours that exist."""
+    """Return those of Sidestep's webhook configurations that exist."""
     found = {resource: await client.get(resource, "", NAME) for resource in CONFIGURATIONS}
     return {resource: body for resource, body in found.items() if body}
 
 
 def installed_in(current: Mapping[Resource, Json]) -> str:
-    """The namespace of the Service that these configurations point at, if they point at one."""
+    """Return the namespace of the Service that these configurations point at, if any."""
     targets = (hook["clientConfig"] for body in current.values() for hook in body.get("webhooks") or ())
     return next((target["service"]["namespace"] for target in targets if "service" in target), "")
 
 
 async def publish(client: Client, current: Mapping[Resource, Json], bundle: bytes) -> bool:
-    """Sets `caBundle` and nothing else, since the rest is the installer's. False if it was right already."""
+    """Set `caBundle`, and return whether it changed. The other fields belong to the installer."""
     wanted, changed = base64.b64encode(bundle).decode(), False
     for resource, body in current.items():
         patch = [
@@ -118,12 +118,13 @@ def selector_of(hook: Json) -> tuple[Requirement, ...]:
 
 
 async def steering_scope(client: Client) -> Scope:
-    """As it is registered, since an admin may have left more namespaces out."""
+    """Read the mutating webhook's namespace selectors, since an admin may have narrowed them."""
     configuration = await client.get(MUTATING_WEBHOOKS, "", NAME) or {}
     return tuple(map(selector_of, configuration.get("webhooks") or ()))
 
 
 def covers(scope: Scope, namespace: str, store: Store) -> bool:
+    """Return whether a webhook with this scope is called for objects in the namespace."""
     record = store.namespaces.named("", namespace)
     labels = record.labels if record else {NAME_LABEL: namespace}
     return any(labels_match(selector, labels) for selector in scope)

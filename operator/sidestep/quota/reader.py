@@ -1,11 +1,10 @@
-"""Reads what a quota decision rests on, for the webhook, the leader and the report alike.
+"""Reads from the API server what a quota decision needs, for the webhook, the leader and the command.
 
-Everything about the namespace is read live, and the ledger first. An entry goes only after its pods were
-charged, so whatever has left the ledger is in the quotas and pods that are read after it.
+Everything in the namespace is read live, and the ledger first. An entry is removed only after its pods were
+charged, so whatever has left the ledger shows in the quotas and pods that are read after it.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -58,7 +57,7 @@ _CALLS_AT_ONCE = 16
 
 @dataclass
 class QuotaState:
-    """One namespace, as read for one decision."""
+    """A namespace's ledger, ResourceQuotas and pod defaults, as read for one decision."""
 
     ledger: Ledger
     quotas: list[Quota]
@@ -66,6 +65,7 @@ class QuotaState:
     claim_templates: list[Json] | None = None
 
     def counts(self, wanted: Callable[[str], bool]) -> bool:
+        """Return whether any quota limits a key for which `wanted` is true."""
         return any(wanted(key) for quota in self.quotas for key in quota.hard)
 
     @property
@@ -86,13 +86,14 @@ async def read_quotas(client: Client, namespace: str) -> list[Quota]:
 
 
 async def read_survey(client: Client, ledger: Ledger) -> QuotaState:
+    """Read the ResourceQuotas and pod defaults of the ledger's namespace."""
     namespace = ledger.namespace
-    survey = QuotaState(
+    state = QuotaState(
         ledger, *await asyncio.gather(read_quotas(client, namespace), client.items(LIMIT_RANGES, namespace))
     )
-    if survey.counts(is_claim_key):
-        survey.claim_templates = await dra_items(client, "ResourceClaimTemplate", namespace)
-    return survey
+    if state.counts(is_claim_key):
+        state.claim_templates = await dra_items(client, "ResourceClaimTemplate", namespace)
+    return state
 
 
 async def dra_items(client: Client, kind: str, namespace: str) -> list[Json]:
@@ -101,13 +102,13 @@ async def dra_items(client: Client, kind: str, namespace: str) -> list[Json]:
 
 
 async def read_workloads(client: Client, namespace: str, keys: Iterable[Key]) -> dict[Key, Json | None]:
-    """Leaves out those that cannot be read."""
+    """Get these workloads. One that does not exist is None, and one that cannot be read is left out."""
     found: dict[Key, Json | None] = {}
-    slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+    limit = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def read(kind: str, name: str) -> None:
         try:
-            async with slots:
+            async with limit:
                 found[kind, name] = await client.get(WORKLOADS[kind], namespace, name)
         except ApiError:
             return
@@ -119,15 +120,18 @@ async def read_workloads(client: Client, namespace: str, keys: Iterable[Key]) ->
 async def read_census(
     client: Client, survey: QuotaState, only: Sequence[Labels] | None = None
 ) -> NamespaceUsage:
-    """`only` keeps to the pods with one of these sets of labels, where listing all would take too long."""
+    """List the pods, and any claims, that are charged to the namespace's quotas.
+
+    `only` limits the list to pods with one of these sets of labels, where listing all would take too long.
+    """
     namespace = survey.ledger.namespace
     fields = "" if survey.counts_finished_pods else _UNFINISHED
     selectors = {",".join(f"{key}={value}" for key, value in labels.items()) for labels in only or ()}
     complete = only is None or "" in selectors
-    slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+    limit = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def pods(selector: str) -> list[Json]:
-        async with slots:
+        async with limit:
             return await client.items(resources.PODS, namespace, labels=selector, fields=fields)
 
     lists = await asyncio.gather(*map(pods, [""] if complete else selectors))
@@ -137,7 +141,7 @@ async def read_census(
         # `status.used` must now stand for the rest, so it has to be at least as new as these pods.
         survey.quotas = await read_quotas(client, namespace)
     return NamespaceUsage(
-        (pod for found in lists for pod in found), claims, volumes, now=time.time(), complete=complete
+        (pod for found in lists for pod in found), claims, volumes, now=client.clock.now(), complete=complete
     )
 
 
@@ -149,14 +153,17 @@ async def read_books(
     only: Sequence[Labels] | None = None,
     max_workloads: int | None = None,
 ) -> QuotaHeadroom:
-    """The exact books. Entries past `max_workloads` are taken as they stand."""
+    """Return each quota's exact headroom, after checking the ledger against workloads and pods.
+
+    Only the first `max_workloads` workloads are read. The entries of the others count as they are stored.
+    """
     ledger = survey.ledger
     keys = list(dict.fromkeys(entry.key for entry in ledger.entries))[:max_workloads]
     if only is not None:
         only = [*only, *(entry.ownership.labels for entry in ledger.entries)]
     workloads: Mapping[Key, Json | None]
-    workloads, census = await asyncio.gather(
+    workloads, usage = await asyncio.gather(
         read_workloads(client, ledger.namespace, keys), read_census(client, survey, only)
     )
-    entries = settle(ledger.entries, workloads, survey.quotas, census, defaults, time.time())
-    return QuotaHeadroom(survey.quotas, entries, census)
+    entries = settle(ledger.entries, workloads, survey.quotas, usage, defaults, client.clock.now())
+    return QuotaHeadroom(survey.quotas, entries, usage)

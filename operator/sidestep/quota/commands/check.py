@@ -1,7 +1,6 @@
-"""Asks the cluster what `sidestep quota` needs, with whatever rights the user has."""
+"""Reads from the cluster what `sidestep quota` needs, with whatever rights the user has."""
 
 import contextlib
-import time
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -36,7 +35,7 @@ from sidestep.quota.reader import (
 
 @contextlib.contextmanager
 def _if_allowed(what: str) -> Iterator[None]:
-    """Someone with rights in one namespace only should still get an answer."""
+    """Turn a 403 into a warning, so that a user with rights in one namespace still gets an answer."""
     try:
         yield
     except ApiError as error:
@@ -53,7 +52,7 @@ async def read_classes(client: Client) -> Store:
     return store
 
 
-async def _survey(client: Client, namespace: str) -> QuotaState:
+async def _read_state(client: Client, namespace: str) -> QuotaState:
     ledger = Ledger(namespace=namespace, name=NAME)
     with _if_allowed(f"the reservations in {namespace}"):
         ledger = await read_ledger(client, namespace)
@@ -61,20 +60,20 @@ async def _survey(client: Client, namespace: str) -> QuotaState:
 
 
 async def standing(client: Client, namespace: str, selector: str) -> list[tuple[Quota, QuotaHeadroom]]:
-    """Each quota with its namespace's books. Only a namespace with reservations costs further calls."""
+    """Return each quota with its headroom. Pods are listed only in namespaces that have reservations."""
     store = Store()
     with _if_allowed("reservations"):
         await sources.fill(client, store, [LEDGER_SOURCE], namespace)
     ledgers = store.table(Ledger)
     quotas = [parse_quota(body) for body in await client.items(QUOTAS, namespace, labels=selector)]
     classes = await read_classes(client) if ledgers else Store()
-    books = {}
+    headroom = {}
     for ledger in ledgers:
-        survey = await read_survey(client, ledger)
-        survey.quotas = [quota for quota in quotas if quota.namespace == ledger.namespace]
-        books[ledger.namespace] = await read_books(client, survey, survey.defaults(classes))
+        state = await read_survey(client, ledger)
+        state.quotas = [quota for quota in quotas if quota.namespace == ledger.namespace]
+        headroom[ledger.namespace] = await read_books(client, state, state.defaults(classes))
     return [
-        (quota, books.get(quota.namespace) or QuotaHeadroom([quota], (), NamespaceUsage()))
+        (quota, headroom.get(quota.namespace) or QuotaHeadroom([quota], (), NamespaceUsage()))
         for quota in quotas
     ]
 
@@ -82,28 +81,32 @@ async def standing(client: Client, namespace: str, selector: str) -> list[tuple[
 async def check(
     client: Client, namespace: str, submission: Submission, classes: Store
 ) -> list[tuple[Change, Verdict]]:
-    """Judges the workloads in order, as the webhook would if all of them had opted in."""
+    """Judge the workloads in order, as the webhook would if all of them had opted in."""
     with contextlib.suppress(ApiError):
         if await client.get(NAMESPACES, "", namespace, metadata_only=True) is None:
             say(f"Warning: the namespace {namespace} does not exist.", err=True)
-    survey = await _survey(client, namespace)
-    quotas = {quota.name: quota for quota in survey.quotas}
+    state = await _read_state(client, namespace)
+    quotas = {quota.name: quota for quota in state.quotas}
     for name, quota in submission.quotas.items():
         quotas[name] = replace(quota, used=quotas[name].used) if name in quotas else quota
-    survey.quotas = list(quotas.values())
-    survey.limit_ranges = _overlaid(survey.limit_ranges, submission.limit_ranges)
-    if survey.counts(is_claim_key):
-        stored = survey.claim_templates or await dra_items(client, "ResourceClaimTemplate", namespace)
-        survey.claim_templates = _overlaid(stored, submission.claim_templates)
+    state.quotas = list(quotas.values())
+    state.limit_ranges = _overlaid(state.limit_ranges, submission.limit_ranges)
+    if state.counts(is_claim_key):
+        stored = state.claim_templates or await dra_items(client, "ResourceClaimTemplate", namespace)
+        state.claim_templates = _overlaid(stored, submission.claim_templates)
     if not quotas:
         say(f"The namespace {namespace} has no ResourceQuota.", err=True)
-    defaults = survey.defaults(classes)
-    books = await read_books(client, survey, defaults) if quotas else QuotaHeadroom([], (), NamespaceUsage())
+    defaults = state.defaults(classes)
+    headroom = (
+        await read_books(client, state, defaults) if quotas else QuotaHeadroom([], (), NamespaceUsage())
+    )
     changes = [
         applied(namespace, body, await _stored(client, namespace, body) if quotas else None)
         for body in submission.workloads.values()
     ]
-    return list(zip(changes, in_turn(changes, books, defaults, time.time(), bounded=False), strict=True))
+    return list(
+        zip(changes, in_turn(changes, headroom, defaults, client.clock.now(), bounded=False), strict=True)
+    )
 
 
 async def _stored(client: Client, namespace: str, body: Json) -> Json | None:

@@ -73,7 +73,10 @@ def sort_out(
 
 
 def _is_workload(manifest: Manifest, root: Field) -> bool:
-    """Raises for a misspelt one, since passing over it would report that everything fits."""
+    """Return whether this is a workload of a known kind.
+
+    A misspelt kind or API version raises, since passing over it would report that everything fits.
+    """
     group, kind = manifest.group, manifest.body["kind"]
     if kind in KINDS and group == KINDS[kind].group:
         return True

@@ -1,4 +1,4 @@
-"""The Kubernetes objects in the files given with -f."""
+"""Reads the Kubernetes objects in the files given with -f, and unpacks Lists."""
 
 import contextlib
 import sys
@@ -13,6 +13,8 @@ from sidestep.quota.core.fields import Field, FieldError, Path
 
 @dataclass(frozen=True)
 class Manifest:
+    """One object from a file, with its position there for error messages."""
+
     # Its apiVersion and kind are text, and its metadata is a mapping.
     body: Json
     file: str
@@ -31,7 +33,7 @@ class Manifest:
 
     @contextlib.contextmanager
     def located(self) -> Iterator[Field]:
-        """Gives the line of any field that turns out to be wrong."""
+        """Yield the object, and add the file and line to any FieldError that is raised."""
         try:
             yield Field(self.body)
         except FieldError as error:
@@ -40,7 +42,7 @@ class Manifest:
 
 
 def read_manifests(name: str) -> list[Manifest]:
-    """`-` is standard input."""
+    """Return the objects in a file, or in standard input if `name` is `-`."""
     file = "standard input" if name == "-" else name
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:

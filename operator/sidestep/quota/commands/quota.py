@@ -1,4 +1,4 @@
-"""`sidestep quota`"""
+"""The `sidestep quota` command, which prints what quotas have free or checks the workloads in files."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ _COLUMNS = ("hard", "used", "reserved", "free")
 
 
 def _read(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> list[Manifest] | None:
-    """Runs before connecting, so that a broken file is reported without a cluster."""
+    """Read the files before connecting, so that a broken one is reported without a cluster."""
     return [manifest for name in names for manifest in read_manifests(name)] if names else None
 
 
@@ -60,7 +60,7 @@ async def command(
 
 
 async def _show(client: Client, namespace: str, selector: str, output: str) -> None:
-    items = [_quota_item(quota, books) for quota, books in await standing(client, namespace, selector)]
+    items = [_quota_item(quota, headroom) for quota, headroom in await standing(client, namespace, selector)]
     if print_data({"items": items}, output):
         return
     if not items:
@@ -86,8 +86,8 @@ async def _show(client: Client, namespace: str, selector: str, output: str) -> N
     print_table(headers[shown], [row[shown] for row in rows])
 
 
-def _quota_item(quota: Quota, books: QuotaHeadroom) -> Json:
-    lines = books.lines(quota)
+def _quota_item(quota: Quota, headroom: QuotaHeadroom) -> Json:
+    lines = headroom.lines(quota)
     return {
         "namespace": quota.namespace,
         "name": quota.name,
@@ -98,7 +98,7 @@ def _quota_item(quota: Quota, books: QuotaHeadroom) -> Json:
         },
         "reservations": [
             {"kind": entry.kind, "name": entry.name, "reserved": quantities(entry.reserved[quota.name])}
-            for entry in books.entries
+            for entry in headroom.entries
             if quota.name in entry.reserved
         ],
     }

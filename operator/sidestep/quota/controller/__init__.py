@@ -13,6 +13,7 @@ from sidestep.runtime.manager import Runtime
 
 
 async def install(runtime: Runtime) -> None:
+    """Add the quota webhook, its watches and the ledger controller to the operator."""
     await runtime.client.require(LEDGERS)
     # The Store need only know which namespaces have a quota: decisions read the figures live.
     quotas = Source(QUOTAS, Quota, lambda body: Quota(**identity(body)))

@@ -1,97 +1,101 @@
-"""Decides a namespace's reviews in batches, each with one look at the cluster and one write.
+"""Decides a namespace's admission reviews in batches, each with one set of reads and one ledger write.
 
-Taken one by one, the last of a burst would run out of time and be admitted unchecked.
+Taken one by one, the last reviews of a burst would time out and be admitted unchecked.
 """
 
 import asyncio
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sidestep.kube.client import ApiError
 from sidestep.model.record import Labels
-from sidestep.quota.controller.ledgers import crowded, swap
+from sidestep.quota.controller.ledgers import LedgerRuntime, crowded, swap
 from sidestep.quota.core.change import Change
 from sidestep.quota.core.headroom import QuotaHeadroom
 from sidestep.quota.core.usage import NamespaceUsage
 from sidestep.quota.core.verdict import Verdict, in_turn, needs_census, without_entry
 from sidestep.quota.reader import QuotaState, read_books, read_ledger, read_survey
 from sidestep.runtime.admission import DEADLINE
-from sidestep.runtime.manager import Runtime, report
+from sidestep.runtime.manager import report
 
 # The most workloads that one batch reads to see whether their entries still hold.
 _MAX_WORKLOADS = 32
 
 
 @dataclass
-class _Ticket:
+class _PendingReview:
     change: Change
-    # Those of its own pods; None if it can have none that matter.
+    # The labels that select the workload's pods, or None if it has no pods to count.
     labels: Labels | None
     verdict: asyncio.Future[Verdict]
 
 
 class AdmissionBatcher:
-    def __init__(self, runtime: Runtime) -> None:
+    """Queues admission reviews by namespace, and runs one task for each namespace that has some."""
+
+    def __init__(self, runtime: LedgerRuntime) -> None:
         self._runtime = runtime
-        self._waiting: dict[str, list[_Ticket]] = {}
+        self._waiting: dict[str, list[_PendingReview]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def decide(self, change: Change, pod_labels: Labels | None) -> Verdict:
-        """Returns once a workload that fits has its reservation."""
+        """Return the verdict on a change. If the workload fits, its reservation is stored by then."""
         namespace = change.namespace
-        ticket = _Ticket(change, pod_labels, asyncio.get_running_loop().create_future())
-        self._waiting.setdefault(namespace, []).append(ticket)
+        review = _PendingReview(change, pod_labels, asyncio.get_running_loop().create_future())
+        self._waiting.setdefault(namespace, []).append(review)
         if namespace not in self._tasks:
-            self._tasks[namespace] = asyncio.create_task(self._serve(namespace))
-        return await ticket.verdict
+            self._tasks[namespace] = asyncio.create_task(self._drain(namespace))
+        return await review.verdict
 
-    async def _serve(self, namespace: str) -> None:
-        batch: list[_Ticket] = []
+    async def _drain(self, namespace: str) -> None:
+        batch: list[_PendingReview] = []
         try:
-            # A ticket is done when it is answered or its review has timed out. The rest lost a race.
-            while batch := [t for t in (*batch, *self._waiting.pop(namespace, ())) if not t.verdict.done()]:
+            # A review is done once it is answered or has timed out. After a write conflict it is retried.
+            while batch := [r for r in (*batch, *self._waiting.pop(namespace, ())) if not r.verdict.done()]:
                 try:
                     async with asyncio.timeout(DEADLINE):
-                        await self._round(namespace, batch)
+                        await self._decide_batch(namespace, batch)
                 except Exception as error:
-                    for ticket in batch:
-                        if not ticket.verdict.done():
-                            ticket.verdict.set_exception(error)
+                    for review in batch:
+                        if not review.verdict.done():
+                            review.verdict.set_exception(error)
         finally:
             del self._tasks[namespace]
 
-    async def _round(self, namespace: str, batch: list[_Ticket]) -> None:
+    async def _decide_batch(self, namespace: str, batch: list[_PendingReview]) -> None:
+        """Answer every review in the batch, or none if another replica wrote the ledger first."""
         client = self._runtime.client
         ledger = await read_ledger(client, namespace)
-        # Tickets that came meanwhile can join, since the swap fails if the ledger is out of date.
+        # Reviews that arrived meanwhile can join, since the write fails if the ledger is out of date.
         batch += self._waiting.pop(namespace, ())
-        survey = await read_survey(client, ledger)
-        books, verdicts = await self._judge(survey, batch)
+        state = await read_survey(client, ledger)
+        headroom, verdicts = await self._judge(state, batch)
         try:
-            if any(v.entry for v in verdicts) and not await swap(self._runtime, survey.ledger, books.entries):
+            if any(v.entry for v in verdicts) and not await swap(
+                self._runtime, state.ledger, headroom.entries
+            ):
                 return
         except ApiError as error:
             report("quota", error)
             verdicts = [
-                without_entry(t.change, v, "could not be written")
-                for t, v in zip(batch, verdicts, strict=True)
+                without_entry(r.change, v, "could not be written")
+                for r, v in zip(batch, verdicts, strict=True)
             ]
-        for ticket, verdict in zip(batch, verdicts, strict=True):
-            if not ticket.verdict.done():
-                ticket.verdict.set_result(verdict)
+        for review, verdict in zip(batch, verdicts, strict=True):
+            if not review.verdict.done():
+                review.verdict.set_result(verdict)
 
     async def _judge(
-        self, survey: QuotaState, batch: Sequence[_Ticket]
+        self, state: QuotaState, batch: Sequence[_PendingReview]
     ) -> tuple[QuotaHeadroom, list[Verdict]]:
-        """Lists pods only if the answer could depend on them."""
-        defaults, changes = survey.defaults(self._runtime.store), [ticket.change for ticket in batch]
-        books = QuotaHeadroom(survey.quotas, survey.ledger.entries, NamespaceUsage())
-        verdicts = in_turn(changes, books, defaults, time.time())
-        if not needs_census(books, verdicts):
-            return books, verdicts
-        only = [t.labels for t in batch if t.labels is not None] if crowded(self._runtime, survey) else None
-        books = await read_books(
-            self._runtime.client, survey, defaults, only=only, max_workloads=_MAX_WORKLOADS
+        """Judge the batch in order. Pods are listed only if that could change a verdict."""
+        defaults, changes = state.defaults(self._runtime.store), [review.change for review in batch]
+        headroom = QuotaHeadroom(state.quotas, state.ledger.entries, NamespaceUsage())
+        verdicts = in_turn(changes, headroom, defaults, self._runtime.clock.now())
+        if not needs_census(headroom, verdicts):
+            return headroom, verdicts
+        only = [r.labels for r in batch if r.labels is not None] if crowded(self._runtime, state) else None
+        headroom = await read_books(
+            self._runtime.client, state, defaults, only=only, max_workloads=_MAX_WORKLOADS
         )
-        return books, in_turn(changes, books, defaults, time.time())
+        return headroom, in_turn(changes, headroom, defaults, self._runtime.clock.now())

@@ -1,15 +1,17 @@
-"""The validating webhook."""
+"""The validating webhook, which admits a workload only if all its pods fit the namespace's quotas."""
 
 import asyncio
 import contextlib
+import enum
 import logging
-import time
+from typing import Protocol
 
 from sidestep.kube.client import ApiError
 from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn
 from sidestep.model.record import Json, Ref, controller_of, printable
 from sidestep.quota.controller.batcher import AdmissionBatcher
+from sidestep.quota.controller.ledgers import LedgerRuntime
 from sidestep.quota.controller.metrics import UNRESERVED, VERDICTS
 from sidestep.quota.core.adapters.registry import exemption
 from sidestep.quota.core.change import Change, consent, decides_alone, scaled, scales_up, written
@@ -19,27 +21,39 @@ from sidestep.quota.core.quotas import Quota
 from sidestep.quota.core.verdict import unreadable
 from sidestep.quota.reader import WORKLOADS
 from sidestep.runtime.admission import ADMIT, DEADLINE, Answer
-from sidestep.runtime.manager import Runtime
+from sidestep.runtime.manager import HasOwners
 
 log = logging.getLogger(__name__)
 
 _BY_PLURAL = {resource.plural: resource for resource in WORKLOADS.values()}
 
 
+class EventReason(enum.StrEnum):
+    """The reasons of the events that the quota webhook posts on workloads."""
+
+    EXCEEDS_QUOTA = "ExceedsQuota"
+
+
+class ReviewRuntime(LedgerRuntime, HasOwners, Protocol):
+    """The parts of the Runtime that the quota webhook uses."""
+
+
 class Reviewer:
-    def __init__(self, runtime: Runtime) -> None:
+    """Answers the admission reviews of workloads and of their `/scale` subresource."""
+
+    def __init__(self, runtime: ReviewRuntime) -> None:
         self._runtime = runtime
-        self._desk = AdmissionBatcher(runtime)
+        self._batcher = AdmissionBatcher(runtime)
 
     async def review(self, request: Json) -> Answer:
-        # What is optional must end well before the deadline, past which a refusal would be lost.
-        spare_until = asyncio.get_running_loop().time() + DEADLINE - 0.5
+        # Optional reads must end well before the deadline: past it the webhook fails open and admits.
+        optional_until = asyncio.get_running_loop().time() + DEADLINE - 0.5
         change = await self._scaled(request) if request.get("subResource") == "scale" else written(request)
         if change is None or exemption(change.new):
             return ADMIT
-        mode, opted = await self._consent(change)
-        warnings = [message for _, message in opted.warnings]
-        for reason, message in opted.warnings:
+        mode, opt_in = await self._consent(change)
+        warnings = [message for _, message in opt_in.warnings]
+        for reason, message in opt_in.warnings:
             self._event(change, reason, message)
         if mode is Mode.DISABLED or not change.may_grow:
             return Answer(warnings=warnings)
@@ -50,13 +64,13 @@ class Reviewer:
             return Answer(warnings=[*warnings, unreadable(change, error)])
 
         labels = demand.ownership.labels if demand.parts and not demand.scheduled else None
-        verdict = await self._desk.decide(change, labels)
+        verdict = await self._batcher.decide(change, labels)
         warnings += verdict.warnings
         UNRESERVED.inc(verdict.unreserved)
         if not verdict.refusal:
             _count(change, "admitted")
             return Answer(warnings=warnings)
-        if not change.old and await self._exists(change, spare_until):
+        if not change.old and await self._exists(change, optional_until):
             return ADMIT  # The API server's "already exists" is the true answer, and controllers rely on it.
         refuses = mode is Mode.ENFORCE and not change.may_be_autoscaling
         _count(change, "refused" if refuses else "warned")
@@ -70,7 +84,7 @@ class Reviewer:
         return Answer(warnings=[verdict.refusal, *warnings])
 
     async def _scaled(self, request: Json) -> Change | None:
-        """A Scale has neither annotations nor a template, so the workload has to be read."""
+        """Return the change that a scale-up makes. It reads the workload, as a Scale has no template."""
         namespace = request["namespace"]
         if not (scales_up(request) and self._has_quota(namespace)):
             return None
@@ -79,15 +93,17 @@ class Reviewer:
         return scaled(request, old) if old else None
 
     async def _consent(self, change: Change) -> tuple[Mode, OptIn]:
-        """Reads the owners only where they could matter."""
+        """Return the mode in force for the workload. Its owners are read only if they could change it."""
         runtime = self._runtime
-        mode, opted = consent(change, (), runtime.store, time.time())
+        mode, opt_in = consent(change, (), runtime.store, runtime.clock.now())
         controller = controller_of(change.new["metadata"])
-        settled = (mode is Mode.DISABLED and decides_alone(change)) or not self._has_quota(change.namespace)
-        if not controller or settled or not change.may_grow:
-            return mode, opted
+        owners_irrelevant = (mode is Mode.DISABLED and decides_alone(change)) or not self._has_quota(
+            change.namespace
+        )
+        if not controller or owners_irrelevant or not change.may_grow:
+            return mode, opt_in
         chain = await runtime.owners.chain(change.namespace, controller)
-        return consent(change, chain, runtime.store, time.time())
+        return consent(change, chain, runtime.store, runtime.clock.now())
 
     def _has_quota(self, namespace: str) -> bool:
         return bool(self._runtime.store.table(Quota).within(namespace))

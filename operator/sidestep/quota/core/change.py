@@ -1,4 +1,7 @@
-"""A write to a workload, as an admission review or a file describes it."""
+"""Describes a write to a workload, from an admission review or a file, and finds the mode that applies.
+
+The mode comes from the `sidestep.dev/quota` annotation on the workload, its owners or its namespace.
+"""
 
 import msgspec
 from msgspec.structs import replace
@@ -25,15 +28,15 @@ from sidestep.quota.core.usage import Key
 
 
 class Change(msgspec.Struct, frozen=True):
-    """A create, or with `old` an update."""
+    """The creation of a workload or, if `old` is set, an update to it."""
 
     namespace: str
     new: Json
     old: Json | None = None
     dry_run: bool = False
-    # It came through `/scale`.
+    # The write came through the `/scale` subresource.
     scaled: bool = False
-    # It came from a file, and so lacks what the API server fills in.
+    # `new` came from a file, and so lacks the defaults that the API server fills in.
     typed: bool = False
 
     @property
@@ -50,7 +53,10 @@ class Change(msgspec.Struct, frozen=True):
 
     @property
     def may_be_autoscaling(self) -> bool:
-        """An autoscaler that is, or acts through, the workload's controller reaches us as a plain update."""
+        """Return whether an autoscaler may have made this change, in which case it is never refused.
+
+        One that is, or acts through, the workload's controller sends a plain update and not a `/scale`.
+        """
         if self.scaled:
             return True
         if not (self.old and controller_kind(self.new)):
@@ -58,14 +64,17 @@ class Change(msgspec.Struct, frozen=True):
         return self.key[0] == "ReplicaSet" or changed_fields(self.old, self.new) == {"replicas"}
 
     def replaces_pods(self, before: Demand, after: Demand) -> bool:
-        """A file that leaves a field out may be removing it, which shows only in the size."""
+        """Return whether the update changes the pod template, and so starts a rollout.
+
+        Sizes are compared too: a field that a file leaves out may be a default, or may be being removed.
+        """
         if not self.old:
             return False
         old, new = (body["spec"].get("template") for body in (self.old, self.new))
-        return not ((_within(new, old) if self.typed else new == old) and _same_size(before, after))
+        return not ((_is_subset(new, old) if self.typed else new == old) and _same_size(before, after))
 
     def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
-        """Before and after. Raises FieldError if the new one cannot be read."""
+        """Return the demand before and after the change. Raises FieldError if `new` cannot be read."""
         new = self.new
         # The Spark operator runs a finished application again when it changes.
         if new["kind"] == SPARK and not (self.old and self.old.get("spec") == new.get("spec")):
@@ -86,7 +95,7 @@ def _same_size(before: Demand, after: Demand) -> bool:
 
 
 def written(request: Json) -> Change | None:
-    """What a review of the workload itself asks for."""
+    """Return the change in an admission request, or None if it is not for a workload of a known kind."""
     new = request.get("object")
     if request.get("subResource") or not new or new.get("kind") not in KINDS:
         return None
@@ -98,14 +107,17 @@ def scales_up(request: Json) -> bool:
 
 
 def scaled(request: Json, old: Json) -> Change:
-    """What a review of `/scale` will make of the stored workload."""
+    """Return the change that a `/scale` request makes to the stored workload `old`."""
     meta = old["metadata"] | {"generation": old["metadata"]["generation"] + 1}
     new = old | {"metadata": meta, "spec": old["spec"] | {"replicas": _replicas(request["object"])}}
     return Change(request["namespace"], new, old, bool(request.get("dryRun")), scaled=True)
 
 
 def applied(namespace: str, body: Json, old: Json | None) -> Change:
-    """Applying a file keeps what controllers wrote, and the replicas that it leaves to an autoscaler."""
+    """Return the change that `kubectl apply` of `body` would make.
+
+    It keeps what controllers wrote, and the replicas that the file leaves to an autoscaler.
+    """
     if old is None:
         return Change(namespace, body)
     kept = {name: old["spec"][name] for name in ("replicas", "selector") if name in old["spec"]}
@@ -115,17 +127,17 @@ def applied(namespace: str, body: Json, old: Json | None) -> Change:
     return Change(namespace, new, old, typed=True)
 
 
-def _within(typed: object, stored: object) -> bool:
-    """Equal, apart from fields that only `stored` has."""
-    if isinstance(typed, dict) and isinstance(stored, dict):
-        return all(_within(value, stored.get(name)) for name, value in typed.items())
-    if isinstance(typed, list) and isinstance(stored, list):
-        return len(typed) == len(stored) and all(map(_within, typed, stored))
-    return typed is None or str(typed) == str(stored) or not (typed or stored)
+def _is_subset(given: object, stored: object) -> bool:
+    """Return whether the two are equal, apart from fields that only `stored` has."""
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return all(_is_subset(value, stored.get(name)) for name, value in given.items())
+    if isinstance(given, list) and isinstance(stored, list):
+        return len(given) == len(stored) and all(map(_is_subset, given, stored))
+    return given is None or str(given) == str(stored) or not (given or stored)
 
 
 def _replicas(scale: Json) -> int:
-    """A Scale leaves out a zero."""
+    """Return the replicas of a Scale, which omits the field when it is zero."""
     return int(scale.get("spec", {}).get("replicas", 0))
 
 
@@ -134,12 +146,15 @@ def _own_sources(change: Change) -> list[tuple[str, dict[str, str]]]:
 
 
 def decides_alone(change: Change) -> bool:
-    """Whether it has the annotation itself, so that no owner can opt it in."""
+    """Return whether the workload has the annotation itself, so that its owners' do not matter."""
     return first(_own_sources(change), names.QUOTA) is not None
 
 
 def consent(change: Change, chain: Chain, store: Store, now: float) -> tuple[Mode, OptIn]:
-    """A namespace's `enforce` is the admin's word: no annotation or policy below it lowers that."""
+    """Return the mode in force for the workload, and the opt-in that was found for it.
+
+    A namespace's `enforce` is the admin's setting, so no annotation or policy on a workload lowers it.
+    """
     namespace = change.namespace
     own = opt_in(
         names.QUOTA, sources_of(_own_sources(change), chain, namespace, store), namespace, store, now

@@ -1,4 +1,4 @@
-"""What ResourceQuota charges for one pod, DRA claim or volume claim."""
+"""Computes what ResourceQuota charges for one pod, ResourceClaim or PersistentVolumeClaim."""
 
 import msgspec
 
@@ -18,7 +18,7 @@ _ALL_DEVICES = 32
 
 
 class Traits(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
-    """What a quota's scopes ask of a pod."""
+    """The properties of a pod that a ResourceQuota's scopes select on."""
 
     terminating: bool = False
     best_effort: bool = False
@@ -27,12 +27,12 @@ class Traits(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_def
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True):
-    """`count` objects that are charged alike."""
+    """A group of `count` pods or claims, each of which is charged `charge`."""
 
     role: str = ""
     count: int = 1
     charge: Resources
-    # None for anything but a pod. No scoped quota matches those.
+    # None for claims, which no quota with scopes matches.
     traits: Traits | None = None
     # The CPU and memory keys that some container leaves unset.
     unset: frozenset[str] = frozenset()
@@ -44,7 +44,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def canonical(key: str) -> str:
-    """Quotas have two spellings for some keys, and charges use one."""
+    """Return the spelling of a quota key that charges use, such as `requests.cpu` for `cpu`."""
     if key in _COMPUTE or key.startswith("hugepages-"):
         return f"requests.{key}"
     return _VOLUMES if key == f"count/{_VOLUMES}" else key
@@ -59,7 +59,7 @@ def is_volume_key(key: str) -> bool:
 
 
 def pod_charge(spec: Json, status: Json | None = None) -> dict[str, int]:
-    """For a spec that has been through defaulting and admission."""
+    """Return a pod's charge by quota key. The spec must already have the API server's defaults."""
     charge = {"pods": ONE, POD_OBJECTS: ONE}
     for name, amount in pod_requests(spec, status).items():
         extended = "/" in name and "kubernetes.io/" not in name
@@ -86,6 +86,8 @@ def pod_traits(spec: Field, *, best_effort: bool, default_priority_class: str = 
 
 
 def claim_charge(spec: Field) -> dict[str, int]:
+    """Return the charge of a ResourceClaim with this spec, by quota key."""
+
     def devices(request: Field) -> Resources:
         count = _ALL_DEVICES if request["allocationMode"].text() == "All" else request["count"].count(1)
         return {request["deviceClassName"].text() + _DEVICES: count * ONE}
@@ -99,6 +101,7 @@ def claim_charge(spec: Field) -> dict[str, int]:
 
 
 def volume_charge(claim: Field, default_class: str = "") -> dict[str, int]:
+    """Return the charge of a PersistentVolumeClaim, by quota key."""
     spec, beta = claim["spec"], claim["metadata"]["annotations"]["volume.beta.kubernetes.io/storage-class"]
     size = -(-spec["resources"]["requests"]["storage"].quantity() // ONE) * ONE
     charge = {_VOLUMES: ONE, _STORAGE: size}

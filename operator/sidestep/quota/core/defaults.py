@@ -32,6 +32,8 @@ def parse_runtime_class(body: Json) -> RuntimeClass:
 
 
 class Defaults(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings of a namespace and its cluster that decide what a template's pods are charged."""
+
     requests: Resources = {}
     limits: Resources = {}
     priority_class: str = ""
@@ -42,7 +44,10 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def container_defaults(limit_range: Json) -> tuple[Resources, Resources]:
-    """Requests and limits. The API server has filled in a stored LimitRange, but not one from a file."""
+    """Return the default requests and limits that a LimitRange gives a container.
+
+    The API server fills in a stored LimitRange. The same is done here, for one from a file.
+    """
     requests: dict[str, int] = {}
     limits: dict[str, int] = {}
     for item in Field(limit_range)["spec"]["limits"].each():

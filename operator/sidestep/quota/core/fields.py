@@ -1,4 +1,4 @@
-"""Reads objects that no API server may have validated, so that every complaint names its field."""
+"""Reads the fields of objects that may be invalid, and raises errors that give the field's path."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _step(step: str | int) -> str:
 
 
 class Field:
-    """A value and where it was found. A missing field reads as empty."""
+    """A value and its path in the object. A missing field reads as empty."""
 
     __slots__ = ("path", "value")
 
@@ -33,10 +33,11 @@ class Field:
         return Field(self.mapping().get(key), (*self.path, key))
 
     def __bool__(self) -> bool:
-        """Whether it is set; zero and false are."""
+        """Return whether the field is set. Zero and false count as set."""
         return self.value is not None and self.value != ""
 
     def wrong(self, expected: str) -> FieldError:
+        """Return an error that says what was expected here and what was found."""
         names = {dict: "a mapping", list: "a list", type(None): "nothing"}
         found = names.get(type(self.value)) or clip(repr(self.value), 48)
         return FieldError(self.path, f"expected {expected}, found {found}")

@@ -1,8 +1,9 @@
-"""How much room each quota has, once reservations are taken off.
+"""Computes how much of each ResourceQuota is free, after usage and reservations.
 
-A pod is charged to `status.used` before it exists, and the quota controller may briefly write a lower
-figure afterwards. So `used + (demand - pods)` can count a pod twice or not at all. A complete census has
-neither fault: in one listing each pod is either there or still reserved. `status.used` is then only a floor.
+A pod is charged to `status.used` before it exists, and the quota controller may briefly write a lower figure
+afterwards. So `used + (demand - pods)` can count a pod twice or not at all. A complete list of the
+namespace's pods has neither fault: each pod is either in it or still reserved. With such a list,
+`status.used` serves only as a lower bound.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ from sidestep.quota.core.usage import Key, NamespaceUsage
 
 
 class Line(NamedTuple):
-    """One key of one quota."""
+    """The limit, usage and reservations of one key of one quota."""
 
     quota: str
     key: str
@@ -36,11 +37,16 @@ class Line(NamedTuple):
 
 
 def beyond(amounts: Resources, held: Resources) -> dict[str, int]:
+    """Return by how much `amounts` exceeds `held`, for each key where it does."""
     return {key: rest for key, amount in amounts.items() if (rest := amount - held.get(key, 0)) > 0}
 
 
 class QuotaHeadroom:
-    """With an empty census every entry counts in full, which can only understate the room."""
+    """Tracks what is free in a namespace's quotas as ledger entries are added.
+
+    `census` holds the pods that were listed. Without any, every entry counts in full, which can only
+    understate what is free.
+    """
 
     def __init__(self, quotas: Sequence[Quota], entries: Iterable[Entry], census: NamespaceUsage) -> None:
         self.quotas = quotas
@@ -52,6 +58,7 @@ class QuotaHeadroom:
             self.add(entry)
 
     def add(self, entry: Entry) -> None:
+        """Reserve the entry's demand, less what the workload's existing pods are charged."""
         own, reserved = self.census.own(entry.key, entry.ownership, entry.parts), {}
         for quota in self.quotas:
             if rest := self.needed(quota, entry.parts, own):
@@ -65,7 +72,7 @@ class QuotaHeadroom:
         return beyond(quota.charge(parts), quota.charge(own))
 
     def lines(self, quota: Quota, asking: Key | None = None) -> dict[str, Line]:
-        """What `asking` has reserved already is room for it."""
+        """Return the figures for each key. The reservation of the workload `asking` counts as free."""
         by_key = self._reserved[quota.name]
         others = total(amounts for key, amounts in by_key.items() if key != asking)
         mine = by_key.get(asking, {}) if asking else {}
@@ -74,7 +81,7 @@ class QuotaHeadroom:
             counted, reserved = self._counted[quota.name].get(key, 0), others.get(key, 0)
             used = max(quota.used.get(key, 0), counted)
             if self.census.complete:
-                # What is charged and was not listed is taken to be reserved pods on their way in.
+                # Usage beyond the listed pods is assumed to be reserved pods that are being created.
                 taken = max(used - mine.get(key, 0), counted + reserved)
                 used = min(used, taken)
                 reserved = taken - used

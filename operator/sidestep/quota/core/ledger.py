@@ -28,7 +28,10 @@ class State(enum.StrEnum):
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    """Of several with one key, from writes that raced or failed, the largest holds."""
+    """The reservation for one admitted write.
+
+    Writes that raced or failed can leave a workload several entries, of which the largest counts.
+    """
 
     kind: str
     name: str
@@ -37,10 +40,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     state: State = State.ADMITTED
     admitted_at: float
     expires_at: float
-    # The whole demand. What is left to reserve is worked out from the pods whenever it matters.
+    # The whole demand. Each decision subtracts the pods that exist by then.
     parts: Sequence[Part]
     ownership: Ownership
-    # By quota, as last worked out. It is there for people to read.
+    # What was still reserved at the last write, by quota. It is only for display.
     reserved: Mapping[str, Resources] = {}
 
     @property
@@ -55,7 +58,7 @@ class Ledger(Record, frozen=True, kw_only=True, gc=False):
 def parse_ledger(body: Json) -> Ledger:
     entries = []
     for raw in (body.get("status") or {}).get("reservations") or ():
-        # An entry that someone has edited into nonsense reserves nothing, and goes with the next write.
+        # An invalid entry reserves nothing, and the next write removes it.
         with contextlib.suppress(SidestepError, KeyError, ValueError, msgspec.ValidationError):
             entries.append(_parse_entry(raw))
     return Ledger(**identity(body), entries=tuple(entries))
@@ -85,7 +88,7 @@ def _parse_entry(raw: Json) -> Entry:
 
 
 def ledger_body(ledger: Ledger, entries: Sequence[Entry]) -> Json:
-    """Writing it fails if the ledger has changed since `ledger` was read."""
+    """Return the QuotaLedger to write. The write fails if it has changed since `ledger` was read."""
     meta = {"name": NAME, "namespace": ledger.namespace}
     if ledger.uid:
         meta |= {"uid": ledger.uid, "resourceVersion": str(ledger.version)}

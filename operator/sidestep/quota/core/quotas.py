@@ -43,12 +43,12 @@ class Quota(Record, frozen=True, kw_only=True, gc=False):
         return all(part.traits is not None and scope.matches(part.traits) for scope in self.scopes)
 
     def charge(self, parts: Iterable[Part]) -> dict[str, int]:
-        """What these add to `status.used`, by this quota's own keys and without zeros."""
+        """Return what these parts add to `status.used`, by this quota's keys and without zeros."""
         summed = total({k: n * p.count for k, n in p.charge.items()} for p in parts if self.covers(p))
         return {key: amount for key in self.hard if (amount := summed.get(canonical(key)))}
 
     def unmet(self, part: Part) -> list[str]:
-        """The keys for whose absence the API server would refuse each of these pods."""
+        """Return the keys that this quota requires every container to set, and these pods lack."""
         return [key for key in self.hard if canonical(key) in part.unset] if self.covers(part) else []
 
 

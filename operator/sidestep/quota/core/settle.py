@@ -16,11 +16,11 @@ from sidestep.quota.core.ledger import Entry, State
 from sidestep.quota.core.quotas import Quota
 from sidestep.quota.core.usage import LIVE, Key, NamespaceUsage
 
-# For the API server to store what was admitted.
+# Seconds for the API server to store a write that was admitted.
 CONFIRM_WITHIN = 30.0
-# For its pods to be created. A Spark driver may pull its image for minutes before it asks for executors.
+# Seconds for its pods to be created. A Spark driver may pull its image for minutes before it adds executors.
 START_WITHIN = 900.0
-# An entry outlives its reservation by more than a review can last, and until `status.used` is steady.
+# Seconds that an entry stays once its pods exist: longer than a review, and until `status.used` is steady.
 LINGER = 5.0
 
 
@@ -32,35 +32,44 @@ def settle(
     defaults: Defaults,
     now: float,
 ) -> list[Entry]:
-    """`workloads` were read after the entries. None is one that does not exist; one not read is left out."""
+    """Return the entries that still hold, each with its new state and demand.
+
+    `workloads` must have been read after the entries. It has None for a workload that does not exist, and no
+    key for one that was not read.
+    """
     by_key: dict[Key, list[Entry]] = defaultdict(list)
     for entry in entries:
         if now < entry.admitted_at + START_WITHIN:
             by_key[entry.key].append(entry)
     kept: list[Entry] = []
-    for key, rivals in by_key.items():
+    for key, same_name in by_key.items():
         if key not in workloads:
-            kept += rivals
+            kept += same_name
             continue
         body = workloads[key]
         meta = body["metadata"] if body else {}
-        mine = [entry for entry in rivals if entry.uid == meta.get("uid")]
-        stored = [entry for entry in mine if entry.generation <= meta.get("generation", 0)]
+        same_uid = [entry for entry in same_name if entry.uid == meta.get("uid")]
+        stored = [entry for entry in same_uid if entry.generation <= meta.get("generation", 0)]
         if body and stored and (confirmed := _confirm(stored, body, defaults)):
             kept += _advance(confirmed, _has_started(confirmed, quotas, census), now)
         # A create cannot succeed once another object has its name, nor an update once its object is gone.
-        pending = [e for e in mine if e not in stored] if body else [e for e in rivals if e.generation <= 1]
+        pending = (
+            [e for e in same_uid if e not in stored] if body else [e for e in same_name if e.generation <= 1]
+        )
         kept += [entry for entry in pending if entry.state is State.ADMITTED and now < entry.expires_at]
     return kept
 
 
 def next_look(entries: Iterable[Entry], now: float) -> float:
-    """In how many seconds to settle again. Most pods come within a second, so older entries can wait."""
+    """Return the seconds until the next pass. Most pods come within a second, so old entries can wait."""
     return min(min((now - entry.admitted_at) / 4, entry.expires_at - now) for entry in entries)
 
 
 def _confirm(stored: list[Entry], body: Json, defaults: Defaults) -> Entry | None:
-    """The demand follows the workload down, but not up past what was admitted."""
+    """Return the entry for a workload that was stored, or None if it needs no reservation any more.
+
+    The entry shrinks with the workload, but never grows past what was admitted.
+    """
     newest = max(stored, key=lambda entry: (entry.generation, entry.admitted_at))
     ended_at = parse_time((body.get("status") or {}).get("terminationTime"))
     if newest.kind == SPARK and newest.generation > 1 and 0 < ended_at <= newest.admitted_at:
@@ -92,9 +101,12 @@ def _advance(entry: Entry, started: bool, now: float) -> list[Entry]:
     return [entry] if now < entry.expires_at else []
 
 
-def _has_started(entry: Entry, quotas: Sequence[Quota], census: NamespaceUsage) -> bool:
-    """Only as many pods count as are wanted: in a rollout, old and new ones add up to more than will stay."""
-    live = [part for part in census.own(entry.key, entry.ownership, entry.parts) if part.role == LIVE]
+def _has_started(entry: Entry, quotas: Sequence[Quota], usage: NamespaceUsage) -> bool:
+    """Return whether the workload's pods and claims cover the entry's demand.
+
+    Only as many pods count as are wanted: in a rollout, old and new ones add up to more than will stay.
+    """
+    live = [part for part in usage.own(entry.key, entry.ownership, entry.parts) if part.role == LIVE]
     for quota in quotas:
         for key, amount in quota.charge(entry.parts).items():
             name = canonical(key)

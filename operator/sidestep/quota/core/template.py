@@ -44,34 +44,36 @@ def template_parts(template: Field, count: int, defaults: Defaults, notes: list[
 def pod_parts(
     role: str, spec: Field, containers: list[Container], count: int, defaults: Defaults, notes: list[str]
 ) -> list[Part]:
-    """Appends to `notes` what could not be counted."""
+    """Return the parts for `count` pods and their claims. Appends to `notes` what was not counted."""
     # The order is the API server's: limits stand in for requests, then the pod's own, then LimitRanges.
     containers = [Container(c.limits | c.requests, c.limits, c.init, c.restarts) for c in containers]
-    whole = _pod_level(spec, containers)
+    pod_level = _pod_level(spec, containers)
     for container in containers:
         container.requests = {**defaults.requests, **container.requests}
         container.limits = {**defaults.limits, **container.limits}
     overhead = defaults.overheads.get(spec["runtimeClassName"].text()) or spec["overhead"].quantities()
-    sized = [whole] if whole.requests else containers
+    sized = [pod_level] if pod_level.requests else containers
     best_effort = not any(c.requests.get(name) or c.limits.get(name) for c in sized for name in _BASIC)
     pod = Part(
         role=role,
         count=count,
-        charge=pod_charge({**_spec(containers), "resources": _resources(whole), "overhead": _raw(overhead)}),
+        charge=pod_charge(
+            {**_spec(containers), "resources": _resources(pod_level), "overhead": _raw(overhead)}
+        ),
         traits=pod_traits(spec, best_effort=best_effort, default_priority_class=defaults.priority_class),
-        unset=frozenset() if whole.requests else _unset(containers),
-        flaw=_flaw(containers, whole),
+        unset=frozenset() if pod_level.requests else _unset(containers),
+        flaw=_flaw(containers, pod_level),
     )
     extras = _made_for_each_pod(spec, defaults, notes)
     return [pod, *(Part(role=f"{role} {name}", count=count, charge=charge) for name, charge in extras)]
 
 
 def _pod_level(spec: Field, containers: list[Container]) -> Container:
-    whole = read_container(spec)
-    if whole.limits:
+    pod_level = read_container(spec)
+    if pod_level.limits:
         summed = {name: n for name, n in pod_requests(_spec(containers)).items() if name in _BASIC}
-        whole.requests = whole.limits | summed | whole.requests
-    return whole
+        pod_level.requests = pod_level.limits | summed | pod_level.requests
+    return pod_level
 
 
 def _unset(containers: list[Container]) -> frozenset[str]:
@@ -84,10 +86,11 @@ def _unset(containers: list[Container]) -> frozenset[str]:
     )
 
 
-def _flaw(containers: list[Container], whole: Container) -> str:
+def _flaw(containers: list[Container], pod_level: Container) -> str:
+    """Return why the API server would reject the pod once defaults are applied, if it would."""
     bounds = [("a container requests", c.requests, "its limit", c.limits) for c in containers]
     bounds.append(
-        ("the containers request", pod_requests(_spec(containers)), "the pod's request", whole.requests)
+        ("the containers request", pod_requests(_spec(containers)), "the pod's request", pod_level.requests)
     )
     for who, amounts, what, most in bounds:
         for name in sorted(amounts.keys() & most.keys()):

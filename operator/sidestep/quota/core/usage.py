@@ -1,4 +1,4 @@
-"""The objects that are charged to a namespace's quotas just now, and whose they are."""
+"""Holds the pods and claims that are charged to a namespace's quotas, and finds each workload's own."""
 
 import re
 from collections import defaultdict
@@ -15,13 +15,16 @@ from sidestep.quota.core.charges import POD_OBJECTS, Part, claim_charge, pod_cha
 from sidestep.quota.core.demand import Ownership
 from sidestep.quota.core.fields import Field
 
-# A workload's kind and name. Pods of an earlier one by that name make way, so they count as its own.
+# A workload's kind and name. There is no UID: pods of a deleted workload are about to go, so they count
+# towards a new one of the same name.
 Key = tuple[str, str]
 LIVE, LEAVING = "live", "leaving"
 _HASH = "pod-template-hash"
 
 
 class NamespaceUsage:
+    """The charges of the pods, ResourceClaims and PersistentVolumeClaims that were listed."""
+
     def __init__(
         self,
         pods: Iterable[Json] = (),
@@ -31,11 +34,11 @@ class NamespaceUsage:
         now: float = 0,
         complete: bool = False,
     ) -> None:
-        """`complete` says that these are all there are, and not only those of some workloads."""
+        """`complete` says that the whole namespace was listed, and not only some workloads' pods."""
         self.complete = complete
         self.parts: list[Part] = []
         self._of_pod: dict[str, list[Part]] = {}
-        # Names by UID.
+        # For each workload, its pods' names by UID.
         self._pods: dict[Key, dict[str, str]] = defaultdict(dict)
         self._orphans: list[Json] = []
         self._numbered: dict[str, list[tuple[int, Part]]] = defaultdict(list)
@@ -51,25 +54,25 @@ class NamespaceUsage:
                 self._numbered[prefix].append((int(ordinal), part))
 
     def own(self, key: Key, ownership: Ownership, demand: Iterable[Part] = ()) -> list[Part]:
-        """Each has the role LIVE or LEAVING.
+        """Return the charges of a workload's existing pods and claims, each with the role LIVE or LEAVING.
 
-        One that stays, such as a resized pod or an expanded volume, counts as its place in `demand`.
+        A resized pod or an expanded volume that will not be replaced counts at its size in `demand`.
         """
-        places = {part.role: replace(part, role=LIVE, count=1) for part in demand}
-        pod_place = places.get("pod") if ownership.keeps_pods else None
+        one_of = {part.role: replace(part, role=LIVE, count=1) for part in demand}
+        replica = one_of.get("pod") if ownership.keeps_pods else None
         adopted = [meta["uid"] for meta in self._orphans if _adopts(key, ownership, meta)]
         pods = self._pods.get(key, {})
         # A Spark executor's controller is its driver.
-        theirs = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
+        children = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
         first, end = ownership.ordinals
         return [
             *(
-                pod_place if pod_place and part.role == LIVE and part.traits is not None else part
-                for uid in {*pods, *theirs, *adopted}
+                replica if replica and part.role == LIVE and part.traits is not None else part
+                for uid in {*pods, *children, *adopted}
                 for part in self._of_pod[uid]
             ),
             *(
-                places.get(f"volume {prefix.removesuffix(f'-{key[1]}')}", part)
+                one_of.get(f"volume {prefix.removesuffix(f'-{key[1]}')}", part)
                 for prefix in ownership.volume_prefixes
                 for ordinal, part in self._numbered.get(prefix, ())
                 if first <= ordinal < end
@@ -103,7 +106,10 @@ class NamespaceUsage:
 
 
 def _adopts(key: Key, ownership: Ownership, orphan: Json) -> bool:
-    """A bare pod that only shares the labels, such as a copy made for debugging, stays beside the rest."""
+    """Return whether the workload's controller would adopt this pod, which has no owner.
+
+    Matching labels are not always enough: a copy of a pod made for debugging is not adopted.
+    """
     (kind, name), labels = key, orphan.get("labels") or {}
     if kind == "Deployment" and _HASH not in labels:
         return False

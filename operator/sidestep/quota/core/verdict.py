@@ -1,4 +1,7 @@
-"""Whether a new or changed workload fits."""
+"""Decides whether a new or changed workload fits its namespace's quotas.
+
+`judge` decides one change. `in_turn` decides a batch in order, so that each takes room from the next.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -22,7 +25,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     refusal: str = ""
     # Why none of its pods could be created, whatever the room.
     obstacles: Sequence[str] = ()
-    # What may not fit later.
+    # Warnings about what may not fit later, such as a rollout's extra pod.
     cautions: Sequence[str] = ()
     notes: Sequence[str] = ()
     # By quota, what it asks for beyond what its own pods hold.
@@ -42,24 +45,25 @@ def unreadable(change: Change, error: FieldError) -> str:
 
 
 def judge(change: Change, books: QuotaHeadroom, defaults: Defaults, now: float) -> Verdict:
+    """Decide one change. Only the keys on which the workload grows are checked."""
     try:
         before, after = change.demands(defaults)
     except FieldError as error:
         return Verdict(notes=[unreadable(change, error)])
     own = [] if after.scheduled else books.census.own(change.key, after.ownership, after.parts)
 
-    def asks(parts: Sequence[Part], since: Sequence[Part]) -> Iterator[tuple[Line, int]]:
-        """Each line on which `parts` are more than `since`, with the amount that the workload lacks."""
+    def growth(parts: Sequence[Part], since: Sequence[Part]) -> Iterator[tuple[Line, int]]:
+        """Yield each quota key on which `parts` exceed `since`, and how much more the workload needs."""
         for quota in books.quotas:
             if grown := beyond(quota.charge(parts), quota.charge(since)):
                 lines, needed = books.lines(quota, change.key), books.needed(quota, parts, own)
                 yield from ((lines[key], needed.get(key, 0)) for key in grown)
 
     obstacles = list(_obstacles(after, books))
-    # A workload that never got a pod had no reservation, so its repair asks for everything.
+    # A workload that could create no pod had no reservation, so the edit that fixes it is checked in full.
     podless = all(part.traits is None for part in own)
     repaired = podless and not obstacles and any(_obstacles(before, books))
-    asked = list(asks(after.parts, () if repaired else before.parts))
+    asked = list(growth(after.parts, () if repaired else before.parts))
     refusal, cautions = _shortages(asked, held=own), []
     if after.scheduled and refusal:
         if never := [(line, amount) for line, amount in asked if amount > line.hard]:
@@ -67,7 +71,7 @@ def judge(change: Change, books: QuotaHeadroom, defaults: Defaults, now: float) 
         else:
             refusal, cautions = "", [f"{change} could not run just now: each run {refusal}"]
     for outlook, since in () if refusal else _outlooks(change, before, after):
-        if shortage := _shortages(list(asks(outlook.parts, since)), held=own):
+        if shortage := _shortages(list(growth(outlook.parts, since)), held=own):
             cautions.append(f"{change} may not fit {outlook.when}: it {shortage}")
             break
     needs: dict[str, dict[str, int]] = {}
@@ -96,17 +100,17 @@ def _shortages(asked: Sequence[tuple[Line, int]], held: Sequence[Part] = ()) -> 
     return ". It also ".join(texts[:_MAX_SHORTAGES]) + (f". {rest} more keys fall short" if rest > 0 else "")
 
 
-def _obstacles(demand: Demand, books: QuotaHeadroom) -> Iterator[str]:
+def _obstacles(demand: Demand, headroom: QuotaHeadroom) -> Iterator[str]:
     for part in (part for part in demand.parts if part.count):
         if part.flaw:
             yield f"{part.role}: {part.flaw}"
-        for quota in books.quotas:
+        for quota in headroom.quotas:
             if keys := quota.unmet(part):
                 yield f"{part.role}: quota {quota.name} requires every container to set {', '.join(keys)}"
 
 
 def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[Outlook, Sequence[Part]]]:
-    """Each with the demand that has been warned of already."""
+    """Yield each later demand to warn about, with the demand that an earlier write was warned of."""
     for outlook in after.outlooks:
         yield outlook, before.outlooks[0].parts if before.outlooks else ()
     if after.must_surge and any(part.count for part in before.parts) and change.replaces_pods(before, after):
@@ -133,7 +137,10 @@ def _entry(change: Change, demand: Demand, now: float) -> Entry:
 def in_turn(
     changes: Iterable[Change], books: QuotaHeadroom, defaults: Defaults, now: float, *, bounded: bool = True
 ) -> list[Verdict]:
-    """Adds their entries to `books`; if `bounded`, only as many as a ledger can hold."""
+    """Decide the changes in order, and add the entries of those that fit to `books`.
+
+    If `bounded`, no more entries are added than a ledger can hold.
+    """
     verdicts = []
     for change in changes:
         verdict = judge(change, books, defaults, now)
@@ -146,7 +153,7 @@ def in_turn(
 
 
 def without_entry(change: Change, verdict: Verdict, why: str) -> Verdict:
-    """`why` is the rest of a sentence about the ledger."""
+    """Return the verdict with a warning in place of its entry. `why` follows "the QuotaLedger"."""
     if not verdict.entry:
         return verdict
     note = f"{change} fits, but no room was reserved for it: the QuotaLedger {why}"
@@ -154,7 +161,7 @@ def without_entry(change: Change, verdict: Verdict, why: str) -> Verdict:
 
 
 def needs_census(books: QuotaHeadroom, verdicts: Sequence[Verdict]) -> bool:
-    """Whether verdicts that were reached without listing pods could change with a listing."""
+    """Return whether listing the namespace's pods could change verdicts that were reached without."""
     return (
         any(not quota.hard.keys() <= quota.used.keys() for quota in books.quotas)
         or len(books.entries) >= MAX_ENTRIES

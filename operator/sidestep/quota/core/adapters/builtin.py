@@ -1,4 +1,4 @@
-"""The demand of Kubernetes' own workload kinds."""
+"""Works out the pods and volume claims that Kubernetes' own workload kinds will create."""
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ def _copies(spec: Field, count: int, defaults: Defaults, *, keeps_pods: bool) ->
 
 
 def _rolled_out(body: Field) -> bool:
+    """Return whether the controller has seen this generation, and every pod has its template."""
     status = body["status"]
     seen = 0 < body["metadata"]["generation"].count() <= status["observedGeneration"].count()
     return seen and status["updatedReplicas"].count() == status["replicas"].count()
@@ -45,6 +46,8 @@ def deployment(body: Field, defaults: Defaults) -> Demand:
 
 
 def _must_surge(strategy: Field, replicas: int) -> bool:
+    """Return whether a rolling update has to add a pod before it may remove one."""
+
     def hundredths(name: str) -> int:
         field = strategy["rollingUpdate"][name]
         text = field.text() or "25%"

@@ -1,4 +1,4 @@
-"""The kinds that are judged, and the workloads among them that are left alone."""
+"""The workload kinds that are checked against quota, and the rules for which workloads are exempt."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -41,12 +41,12 @@ KINDS = {
 
 
 def demand_of(body: Json, defaults: Defaults) -> Demand:
-    """Raises FieldError for a size that cannot be read."""
+    """Return what a workload asks of quota. Raises FieldError for a size that cannot be read."""
     return KINDS[body["kind"]].demand(Field(body), defaults)
 
 
 def metadata_of(body: Json) -> list[Field]:
-    """That of its pods first, and its own last."""
+    """Return the metadata of a workload's templates, the pods' first, and then its own."""
     paths = (*KINDS[body["kind"]].templates, "metadata")
     return [reduce(Field.__getitem__, path.split("."), Field(body)) for path in paths]
 
@@ -57,7 +57,7 @@ def controller_kind(body: Json) -> str:
 
 
 def exemption(body: Json) -> str:
-    """Why this workload is not judged, if so."""
+    """Return why this workload is not checked against quota, or an empty string if it is."""
     root = Field(body)
     if root["metadata"]["deletionTimestamp"]:
         return "it is being deleted"
@@ -71,13 +71,13 @@ def exemption(body: Json) -> str:
 
 
 def changed_fields(old: Json, new: Json) -> set[str]:
-    """Of the spec."""
+    """Return the names of the top-level fields of the spec that differ."""
     before, after = old.get("spec") or {}, new.get("spec") or {}
     return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
 
 
 def cannot_grow(old: Json, new: Json) -> bool:
-    """True of the commonest updates, which can then be passed without looking at the cluster."""
+    """Return whether an update only lowers a count or edits metadata, so it needs no further check."""
     before, after = old.get("spec") or {}, new.get("spec") or {}
     return all(
         name in ("replicas", "parallelism") and after.get(name, 1) < before.get(name, 1)

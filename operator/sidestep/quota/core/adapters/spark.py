@@ -1,4 +1,8 @@
-"""Spark's settings, as spark-submit receives them from a SparkApplication."""
+"""Works out the driver and executor pods of the Spark operator's applications.
+
+The first half reads Spark's settings as spark-submit receives them, and the second sizes the pods as Spark
+does.
+"""
 
 import re
 
@@ -24,7 +28,7 @@ _ROLE_FIELDS = {
 
 
 class Settings:
-    """The Spark operator passes the spec's own fields after `sparkConf`, so they win."""
+    """Looks up Spark properties. A field of the spec wins over `sparkConf`, as in the Spark operator."""
 
     def __init__(self, spec: Field) -> None:
         fields = {
@@ -44,7 +48,7 @@ class Settings:
         return self._fields.get(key) or self._conf[key]
 
     def resources(self, role: str) -> dict[str, int]:
-        """Counts of GPUs and the like, by their Kubernetes names."""
+        """Return the GPUs and other devices of one driver or executor, by Kubernetes resource name."""
         found = {}
         for key, amount in self._conf.entries():
             if match := re.fullmatch(rf"(spark\.{role}\.resource\.([^.]+))\.amount", key):
@@ -56,7 +60,7 @@ class Settings:
 
 
 def mebibytes(field: Field, default: int = 0, *, bare_unit: str = "m") -> int:
-    """A Java memory string. Its units are powers of 1024 in either letter case, and it has no fractions."""
+    """Parse a Java memory size: no fractions, and units in either case that are powers of 1024."""
     if not field:
         return default
     match = _SIZE.fullmatch(field.text().lower())
@@ -145,6 +149,7 @@ def _size(container: Container, spec: Field, role: str, settings: Settings) -> N
 
 
 def _memory(language: str, role: str, settings: Settings) -> int:
+    """Return the MiB that Spark requests for one driver or executor, overhead included."""
     heap = mebibytes(settings[f"spark.{role}.memory"], 1024)
     shared = factor(
         settings["spark.kubernetes.memoryOverheadFactor"], 0.4 if language in ("Python", "R") else 0.1
