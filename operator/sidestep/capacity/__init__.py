@@ -1,1 +1,1 @@
-"""What the cluster has, what is asked for, and what can be used."""
+"""Reports what the nodes offer, what pods request, and how much of the rest a new pod could get."""

@@ -1,4 +1,4 @@
-"""What capacity reads from the cluster."""
+"""Defines the ClusterCapacity resource, and reads from the cluster what the capacity commands report."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,7 +18,10 @@ STORED = Source(CLUSTER_CAPACITIES, StoredCapacity, parse_stored)
 
 
 async def forbidden(client: Client, sources: Sequence[Source], namespace: str = "") -> list[str]:
-    """Those that the user may not list. Asking first names all missing rights before a long read."""
+    """Return the resources that the user may not list.
+
+    Asking first names all missing rights before a long read.
+    """
     refused = []
     for source in sources:
         try:
@@ -32,7 +35,10 @@ async def forbidden(client: Client, sources: Sequence[Source], namespace: str = 
 
 
 async def matching_nodes(client: Client, selector: str) -> set[str]:
-    """The API server judges the selector, so that it means what it means to kubectl."""
+    """Return the names of the nodes that match.
+
+    The API server evaluates the selector, as it does for kubectl.
+    """
     try:
         pages = client.pages(NODES, labels=selector)
         return {item["metadata"]["name"] async for page in pages for item in page["items"] or ()}
@@ -46,7 +52,7 @@ _POD_DETAILS = Source(resources.PODS, PodDetail, parse_pod_detail)
 
 
 async def read_cluster(client: Client, on_page: OnPage) -> tuple[Store, list[str]]:
-    """Returns the Store, and a note on each thing that the report will lack."""
+    """Read nodes, pods, devices and Detours. Return the Store, and a warning for each part left out."""
     wanted, notes = [sources.NODES, sources.PODS], []
     if refused := await forbidden(client, wanted):
         hint = "; `sidestep capacity pods -n NAME` needs only that namespace's pods"
@@ -67,7 +73,7 @@ async def read_cluster(client: Client, on_page: OnPage) -> tuple[Store, list[str
 async def read_pods(
     client: Client, on_page: OnPage, *, namespace: str, selector: str, nodes: Sequence[str]
 ) -> tuple[Store, list[str]]:
-    """Fills the tables of PodDetail and of claims. It needs no right outside the namespace."""
+    """Read pods and their claims, with no right outside the namespace. Return the Store and warnings."""
     if refused := await forbidden(client, [_POD_DETAILS], namespace):
         raise SidestepError(f"this report {_needs(refused, namespace)}")
     store, notes = Store(), []

@@ -1,1 +1,1 @@
-"""What is wrong with a DRA ResourceClaim, and its repair."""
+"""Finds DRA ResourceClaims whose reservations or allocation are wrong, reports them, and repairs them."""

@@ -1,6 +1,5 @@
-"""`sidestep claims`"""
+"""The command `sidestep claims`: it reads ResourceClaims, finds what is wrong with each, and prints them."""
 
-import time
 from collections.abc import Sequence
 
 import click
@@ -56,7 +55,7 @@ async def command(
         raise SidestepError(f"there is no ResourceClaim {name!r} {where}")
     if not knows_nodes:
         say("You may not list nodes, so findings that depend on them are left out.", err=True)
-    now = time.time()
+    now = client.clock.now()
     items = [describe(claim, store, now, knows_nodes=knows_nodes) for claim in claims]
     items = [item for item in items if item["findings"] or not only_findings]
     if not items:
@@ -66,6 +65,7 @@ async def command(
 
 
 def describe(claim: Claim, store: Store, now: float, *, knows_nodes: bool) -> Json:
+    """Return the claim's item in the output of `-o json`, from which the table is also drawn."""
     situation = situation_of(claim, store)
     if not knows_nodes:
         situation = msgspec.structs.replace(situation, nodes=None)
@@ -85,6 +85,7 @@ def describe(claim: Claim, store: Store, now: float, *, knows_nodes: bool) -> Js
 
 
 def print_claims(items: Sequence[Json], *, wide: bool, with_namespace: bool) -> None:
+    """Print the table of claims, and below it the message of each finding."""
     headers = ["NAMESPACE", "NAME", "STATE", "DEVICES", "NODE", "HOLDERS", "FINDINGS", "WAITING"]
     columns = slice(0 if with_namespace else 1, None if wide else -1)
     print_table(headers[columns], [_row(item, wide)[columns] for item in items])

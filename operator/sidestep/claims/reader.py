@@ -1,4 +1,4 @@
-"""Reads claims, and the pods around them, straight from the API server."""
+"""Reads claims and their related pods directly from the API server."""
 
 from collections.abc import Collection
 
@@ -19,10 +19,10 @@ REPORTS = Source(
 
 
 async def live_pods(client: Client, namespace: str, claims: Collection[Claim]) -> list[Pod]:
-    """Every pod that could bear on these claims, as of a moment after they were read.
+    """List the namespace's pods that use any claim, or that these claims refer to.
 
-    It takes a list, since a pod that names a claim need not be named by it. A pod that cannot be parsed
-    raises: to skip it would be to call it gone.
+    This needs a full list, since a claim does not point to every pod that uses it. A pod that cannot be
+    parsed raises an error: if it were skipped, it would be taken for deleted.
     """
     wanted = {name for claim in claims for name in mentioned(claim)}
     return [
@@ -36,7 +36,7 @@ async def live_pods(client: Client, namespace: str, claims: Collection[Claim]) -
 async def read_claims(
     client: Client, store: Store, claims: Source, namespace: str, *, labels: str = ""
 ) -> bool:
-    """Fills the Store for a report. False if the user may not list nodes, which are then left out."""
+    """Fill the Store with claims, pods and nodes. Return False if the user may not list nodes."""
     # Claims first: a pod that is missing from a later list is truly gone.
     try:
         bodies = await client.items(claims.resource, namespace, labels=labels)

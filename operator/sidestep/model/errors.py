@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The base of the errors that are shown to users as a message, without a traceback."""
 
 
 class SidestepError(Exception):

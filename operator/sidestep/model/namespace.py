@@ -1,4 +1,4 @@
-"""The record of a namespace."""
+"""The record of a Namespace: its labels, and its Sidestep annotations."""
 
 from sidestep.model.record import Json, Labels, Record, identity, our_annotations
 

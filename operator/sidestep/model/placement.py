@@ -1,4 +1,4 @@
-"""What a pod asks of a node. Replicas ask the same, so they share one value."""
+"""A pod's scheduling constraints. Replicas have the same ones, so they share one cached value."""
 
 from functools import lru_cache
 
@@ -18,14 +18,14 @@ _FIELDS = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints
 
 
 class Placement(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
-    """The user's own constraints, without Sidestep's exclusions."""
+    """The node selector, affinity and tolerations that the user wrote, without Sidestep's exclusions."""
 
     labels: tuple[Requirement, ...] = ()
     affinity: NodeSelector = None
     tolerations: tuple[Toleration, ...] = ()
-    # Names a constraint under which the eligible nodes cannot be known.
+    # If set, describes a constraint that Sidestep cannot evaluate, so the eligible nodes are unknown.
     opaque: str = ""
-    # Other pods can keep it off a node that has the resources for it.
+    # It has a host port, a required anti-affinity or a hard spread, so other pods can keep it off a node.
     choosy: bool = False
 
 

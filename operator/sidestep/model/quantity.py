@@ -20,15 +20,18 @@ _QUANTITY = re.compile(r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:[eE]([+-]?[0-9]+)|([KM
 
 
 class QuantityError(SidestepError):
-    pass
+    """The text is not a quantity that Sidestep can read."""
 
 
 class OutOfRange(QuantityError):
-    """Kubernetes may accept it, but it is past our limits."""
+    """The quantity is past Sidestep's limits, though Kubernetes may accept it."""
 
 
 def parse_quantity(value: str | float) -> int:
-    """Accepts what the API server accepts, and rounds away from zero as it does."""
+    """Return a quantity in nano-units.
+
+    Accept what the API server does, and round away from zero as it does.
+    """
     text = str(value)
     if len(text) > MAX_LENGTH:
         raise OutOfRange(f"the quantity {text[:20]!r}... is longer than {MAX_LENGTH} characters")
@@ -36,7 +39,11 @@ def parse_quantity(value: str | float) -> int:
 
 
 def parse_stored(value: str | float) -> int:
-    """One absurd object must not hide the others. It is huge, as the API server rounds tiny amounts up."""
+    """Parse a quantity from a stored object, and return CEILING for one that is out of range.
+
+    One absurd object must not stop a report. Such a quantity is always huge, since the API server rounds tiny
+    ones up.
+    """
     try:
         return min(parse_quantity(value), CEILING)
     except OutOfRange:
@@ -69,12 +76,12 @@ def _malformed(text: str) -> QuantityError:
 
 
 def to_thousandths(amount: int) -> int:
-    """Rounds up, as the API server does to every resource list that it is given."""
+    """Round up to a thousandth, as the API server does in every resource list."""
     return -(-amount // _MILLI) * _MILLI
 
 
 def in_bytes(resource: str) -> bool:
-    """A vendor's `example.com/gpu-memory` is a count in units of its own, so it is not."""
+    """Check whether a resource is measured in bytes. A vendor's `example.com/gpu-memory` is not."""
     name = resource.removeprefix("requests.").removeprefix("limits.")
     return (
         name in ("memory", "storage", "ephemeral-storage")
@@ -84,7 +91,7 @@ def in_bytes(resource: str) -> bool:
 
 
 def format_quantity(amount: int, resource: str = "") -> str:
-    """An exact quantity; sizes in bytes get a binary suffix where one divides them."""
+    """Format an amount exactly. Sizes in bytes get a binary suffix if one divides them."""
     if 0 < abs(amount) <= _LARGEST_BINARY and in_bytes(resource):
         for suffix, bits in reversed(_BINARY.items()):
             if amount % (ONE << bits) == 0:

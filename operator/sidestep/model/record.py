@@ -1,4 +1,4 @@
-"""What every record has, and helpers that keep records small."""
+"""Record, the base of every object in the Store, with helpers for parsing objects and showing their text."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ MAX_MESSAGE = 512
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """The few facts that Sidestep needs of one object. Records share parts, so never change one."""
+    """The fields of one Kubernetes object that Sidestep uses. Records share values, so never change one."""
 
     uid: str = ""
     namespace: str = ""
@@ -32,7 +32,7 @@ class Identity(TypedDict):
 
 
 class Ref(msgspec.Struct, frozen=True, gc=False, rename="camel"):
-    """Names an object, as an owner reference does."""
+    """Identifies an object, as an owner reference does."""
 
     api_version: str
     kind: str
@@ -54,7 +54,7 @@ _ref = lru_cache(maxsize=4096)(Ref)
 
 
 def identity(body: Json) -> Identity:
-    """The keyword arguments that every record takes."""
+    """Return the object's UID, namespace, name and resourceVersion, as keyword arguments for a Record."""
     meta = body.get("metadata") or {}
     return {
         "uid": meta.get("uid", ""),
@@ -77,18 +77,19 @@ def _shared(items: tuple[tuple[str, str], ...]) -> Labels:
 
 
 def shared(labels: Labels | None) -> Labels:
-    """An equal mapping that sibling records also use."""
+    """Return a cached copy of the labels, so that replicas hold one mapping between them."""
     return _shared(tuple(labels.items()) if labels else ())
 
 
 def our_annotations(meta: Json) -> Labels:
+    """Return only the `sidestep.dev/` annotations."""
     return _shared(
         tuple(item for item in (meta.get("annotations") or {}).items() if item[0].startswith(PREFIX))
     )
 
 
 def clip(text: str, limit: int = MAX_MESSAGE) -> str:
-    """Shortens from the middle: a kubelet's message names the step first and the cause last."""
+    """Shorten text in the middle, since a kubelet's message names the step first and the cause last."""
     if len(text) <= limit:
         return text
     half = (limit - 3) // 2
@@ -96,14 +97,14 @@ def clip(text: str, limit: int = MAX_MESSAGE) -> str:
 
 
 def some(items: Iterable[object], separator: str = ", ", limit: int = 5) -> str:
-    """The first few, and how many more there are."""
+    """Join the first few items, and say how many more there are."""
     texts = list(map(str, items))
     more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join([*texts[:limit], *more])
 
 
 def printable(text: str) -> str:
-    """Someone else's text as one line that cannot drive a terminal or forge a log entry."""
+    """Escape untrusted text into one line that cannot control a terminal or forge a log entry."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""`sidestep capacity`"""
+"""The command `sidestep capacity`: its flags and their validation."""
 
 import re
 
@@ -82,7 +82,7 @@ async def command(
     USABLE is what is free on nodes that can take pods, LARGEST is the most of it on any one node, and
     UNUSABLE is what is free on NotReady, cordoned, suspect or full nodes. It needs no operator.
     """
-    from sidestep.capacity.commands import reports as reports  # `--help` has no need of it.
+    from sidestep.capacity.commands import reports as reports  # Imported late, to keep `--help` fast.
 
     if containers and view != "pods":
         raise click.UsageError("--containers goes with `sidestep capacity pods`")

@@ -11,7 +11,7 @@ from sidestep.model.record import Json, printable
 
 
 def print_summary_csv(summary: Json) -> None:
-    """One row per resource."""
+    """Print the cluster's summary, with one row per resource."""
     figures = {
         **{key: summary[key] for key in ("allocatable", "requested", "free", "usable", "largestFree")},
         **{f"free:{state}": r for state, r in summary["unusable"].items()},
@@ -24,7 +24,7 @@ def print_summary_csv(summary: Json) -> None:
 
 
 def print_items_csv(items: Sequence[Json], fields: Sequence[str], figures: Sequence[str]) -> None:
-    """One row per item: its `fields`, then a column for each resource of each of its `figures`."""
+    """Print one row per item: its `fields`, then a column for each resource in each of its `figures`."""
     names = {f: sorted({name for item in items for name in item[f]}, key=rank) for f in figures}
 
     def row(item: Json) -> list[str]:
@@ -50,7 +50,7 @@ def _write(header: list[str], rows: Iterable[list[str]]) -> None:
 
 
 def _text(value: str | list[str] | dict[str, str]) -> str:
-    """A spreadsheet would run a cell that starts like a formula, and an image's name can be anything."""
+    """Format a cell so that a spreadsheet does not run it as a formula. An image's name can be anything."""
     if isinstance(value, dict):
         value = [f"{key}={item}" for key, item in sorted(value.items())]
     text = printable(value if isinstance(value, str) else ",".join(value))

@@ -24,7 +24,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 class Column(NamedTuple):
     header: str
     right: bool = False
-    # On a narrow terminal its cells may be cut to this width; 0 for never. Those to the right go first.
+    # On a narrow terminal its cells may be cut to this width; 0 for never. The rightmost are cut first.
     shortest: int = 0
     # Generated names differ at the end, so cells are cut in the middle unless this is False.
     keep_end: bool = True
@@ -42,7 +42,7 @@ Row = Sequence[str | Cell]
 
 
 def human(amount: int, resource: str) -> str:
-    """Three significant digits or so: 250m, 1.5, 1200, 7.45Gi."""
+    """Format an amount to about three significant digits: 250m, 1.5, 1200, 7.45Gi."""
     if 0 < amount < ONE:
         return f"{-(-amount * 1000 // ONE)}m"
     value, unit = amount / ONE, ""
@@ -63,7 +63,7 @@ def usage(text: str, requested: int, allocatable: int) -> Cell:
 
 
 def print_grid(columns: Sequence[Column], rows: Sequence[Row], *, wide: bool = False) -> None:
-    """In a pipe there are no bars or colours, and nothing is cut. Nor is anything cut if `wide`."""
+    """Print a table. In a pipe it has no bars or colours. In a pipe or if `wide`, no cell is shortened."""
     out = console()
     cells = [[c if isinstance(c, Cell) else Cell(printable(c)) for c in row] for row in rows]
     widths = [
@@ -95,7 +95,7 @@ def _span(widths: Sequence[int]) -> int:
 
 
 def _fit(columns: Sequence[Column], natural: list[int], room: int, *, for_bars: int) -> list[int]:
-    """The widths of as many columns as fit, counted from the left."""
+    """Return the widths of as many columns as fit, counted from the left."""
     least = [
         min(w, max(c.shortest, len(c.header))) if c.shortest else w
         for c, w in zip(columns, natural, strict=True)
@@ -105,7 +105,7 @@ def _fit(columns: Sequence[Column], natural: list[int], room: int, *, for_bars: 
     widths = natural[: len(least)]
     for n in reversed(range(len(widths))):
         widths[n] = max(least[n], widths[n] - max(0, _span(widths) - room))
-    # The smallest bars are worth a little of the last column, but nothing of a name.
+    # To make room for the smallest bars, shorten only the last column.
     short = _span(widths) + for_bars - room
     if 0 < short <= widths[-1] - least[-1]:
         widths[-1] -= short
@@ -140,7 +140,7 @@ class _Painter:
             return "", " " * self.bar
         if self.bar < 4 and not self.ascii_only:
             return _LEVELS[min(int(share * 7), 7)], " " * (self.bar - 1)
-        # Empty and full bars are kept for none and all.
+        # A bar is empty only at 0, and full only at 100%.
         filled = self.bar if share >= 1 else min(self.bar - 1, max(share > 0, round(share * self.bar)))
         full, empty = "#." if self.ascii_only else "█░"
         return full * filled, empty * (self.bar - filled)

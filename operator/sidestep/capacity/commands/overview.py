@@ -21,7 +21,7 @@ _SUSPECTS_SHOWN = 10
 
 
 def print_overview(summary: Json, scope: str, *, wide: bool) -> None:
-    """`scope` says whose requests are counted, if not everyone's."""
+    """Print the cluster's tables. `scope` names the pods whose requests are counted, if not all."""
     states = ", ".join(f"{count} {state}" for state, count in summary["nodesByState"].items() if count)
     count = summary["nodes"]
     say_wrapped(f"{count} node{'s' * (count != 1)}: {states}" if count else "No nodes.")

@@ -1,7 +1,6 @@
-"""The three capacity reports: read, select, sort and print."""
+"""Runs the three capacity reports (cluster, nodes and pods), and shows progress while they read."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,6 +28,8 @@ _TABLES = ("table", "wide")
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
+    """The flags of `sidestep capacity`."""
+
     namespace: str
     selector: str
     nodes: tuple[str, ...]
@@ -39,7 +40,7 @@ class Query:
 
     @property
     def sort_by(self) -> tuple[str, str]:
-        """The figure and the resource."""
+        """The figure ("requested" or "usable") and the resource that `--sort` names."""
         sort = self.sort or "name"
         return ("usable", sort.removeprefix("usable:")) if sort.startswith("usable:") else ("requested", sort)
 
@@ -113,7 +114,7 @@ async def report_pods(client: Client, query: Query) -> None:
 
 
 async def _tally(client: Client, query: Query) -> tuple[Store, Tally]:
-    # All of it is read whatever is selected: a node's free room and its suspicion depend on every pod.
+    # Read everything whatever is selected: what is free, and which nodes are suspect, depend on all pods.
     with reading_progress() as on_page:
         store, notes = await read_cluster(client, on_page)
     if missing := [name for name in query.nodes if not store.nodes.named("", name)]:
@@ -124,7 +125,7 @@ async def _tally(client: Client, query: Query) -> tuple[Store, Tally]:
         nodes = matching & nodes if nodes else matching
     _warn(notes)
     tally = Tally(store, Selection(namespace=query.namespace, phases=query.phases, nodes=nodes))
-    tally.suspect(suspect_nodes(store, time.time()))
+    tally.suspect(suspect_nodes(store, client.clock.now()))
     tally.settle()
     return store, tally
 
@@ -136,6 +137,7 @@ def _warn(notes: list[str]) -> None:
 
 @contextlib.contextmanager
 def reading_progress() -> Iterator[OnPage]:
+    """Give a callback for each page read, which draws a progress bar for lists of several pages."""
     console = Console(stderr=True)
     columns = (TextColumn("Reading {task.description}"), BarColumn(), MofNCompleteColumn())
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)

@@ -14,7 +14,7 @@ NOTHING = "-"
 
 
 def main_resources(everything: Iterable[Resources]) -> list[str]:
-    """The GPU column appears only where there are some."""
+    """Return the resources that get a column: CPU, memory, and GPUs if there are any."""
     names = {name for resources in everything for name, amount in resources.items() if amount}
     return ["cpu", "memory", *(["gpu"] if any(map(is_gpu, names)) else [])]
 
@@ -36,7 +36,7 @@ def usage_cells(requested: Resources, allocatable: Resources, names: Sequence[st
 
 
 def others(resources: Resources, allocatable: Resources | None = None) -> str:
-    """All that has no column of its own, and each kind of GPU by name."""
+    """Format, as one cell, the resources that have no column of their own and each kind of GPU."""
     names = {name for part in (resources, allocatable or {}) for name, amount in part.items() if amount}
     parts = [
         f"{name}={human(resources.get(name, 0), name)}"
@@ -47,7 +47,7 @@ def others(resources: Resources, allocatable: Resources | None = None) -> str:
 
 
 def tell_apart_by_end(nodes: Iterable[str]) -> bool:
-    """gke-pool-1a2b-x7k9 is known by its end, and ip-10-0-3-7.ec2.internal by its start."""
+    """Check whether node names differ at the end (gke-pool-1a2b-x7k9), unlike ip-10-0-3-7.ec2.internal."""
     return not any("." in name for name in nodes)
 
 
@@ -84,7 +84,7 @@ def print_nodes(nodes: Sequence[tuple[NodeFigures, Node]], *, wide: bool) -> Non
 def print_pods(
     pods: Sequence[tuple[PodDetail, Resources]], *, namespaces: bool, containers: bool, wide: bool
 ) -> None:
-    """Each pod comes with what it requests, its DRA devices included."""
+    """Print the table of pods. Each pod comes paired with its requests, DRA devices included."""
     names = main_resources(requested for _, requested in pods)
     columns = [Column("NAMESPACE", shortest=10)] if namespaces else []
     columns += [Column("POD/CONTAINER" if containers else "POD", shortest=20), Column("PHASE")]

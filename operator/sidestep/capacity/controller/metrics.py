@@ -1,4 +1,4 @@
-"""ClusterCapacity's figures as gauges, in cores, bytes or counts.
+"""Defines the capacity gauges, in cores, bytes or counts, and sets them from a summary.
 
 Every replica exports the same values, so that a failover leaves no gap: take `max` across replicas.
 `resource` is cpu, memory, pods, nvidia.com/gpu and so on, or dra/<driver> for DRA devices.
@@ -54,6 +54,7 @@ BY_GPU_TYPE = Gauge(
 
 
 def export(summary: Json) -> None:
+    """Set every gauge from a capacity summary."""
     for gauge, key in (
         (ALLOCATABLE, "allocatable"),
         (REQUESTED, "requested"),
@@ -73,7 +74,7 @@ def export(summary: Json) -> None:
 
 
 def _replace(gauge: Gauge, series: Mapping[tuple[str, ...], Json]) -> None:
-    """Drops the series of resources and types that are gone."""
+    """Set the gauge's series, and drop those of resources and types that are gone."""
     gauge.clear()
     for labels, quantities in series.items():
         for resource, amount in amounts(quantities).items():

@@ -16,18 +16,21 @@ Pool = tuple[str, str]
 
 @dataclass
 class Share:
-    """The part of one pool that is on one node, in nano-units like any resource."""
+    """The devices of one pool on one node, counted in nano-units like any other resource."""
 
     resource: str
     product: str
     offered: int = 0
     taken: int = 0
-    # Taken by the claims that a report asks about.
+    # The part of `taken` that belongs to the namespace or phases that the report selects.
     selected: int = 0
 
 
 class Devices:
-    """An event marks only its pool. Devices that are local to no node are on the node ""."""
+    """Counts devices by node, and recounts only the pools that change.
+
+    Devices that are not local to a node are counted under the node name "".
+    """
 
     def __init__(self, store: Store, selects: Callable[[Claim], bool]) -> None:
         self._selects = selects
@@ -46,7 +49,7 @@ class Devices:
         return min((s.product for s in self.on(node) if s.product and is_gpu(s.resource)), default="")
 
     def settle(self) -> set[str]:
-        """Recounts the pools that have changed, and returns their nodes."""
+        """Recount the pools that have changed, and return the names of their nodes."""
         touched: set[str] = set()
         while self._stale:
             pool = self._stale.pop()
@@ -62,7 +65,7 @@ class Devices:
         return touched
 
     def _count(self, pool: Pool) -> dict[str, Share]:
-        # Claims can share a device, and one with admin access only looks on.
+        # Several claims can share a device. Admin access does not take it from others.
         holders = [
             (device.device, self._selects(claim))
             for claim in self._claims[pool]
@@ -93,7 +96,7 @@ class Devices:
 
 
 def devices_of(claims: list[Claim]) -> dict[str, int]:
-    """The devices that these claims hold, by resource name."""
+    """Count the devices allocated to these claims, by resource name."""
     held = {(d.driver, d.pool, d.device) for claim in claims for d in claim.devices if not d.admin_access}
     counts = Counter(DRA_PREFIX + driver for driver, _, _ in held)
     return {resource: count * ONE for resource, count in counts.items()}

@@ -1,4 +1,4 @@
-"""The figures of one node, and running sums of them."""
+"""One node's allocatable, requested and free resources, and running totals over many nodes."""
 
 import enum
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from sidestep.model.requests import Resources
 
 
 class State(enum.StrEnum):
-    """Whether a node's free capacity is of use, and if not, why."""
+    """Whether new pods can use a node's free capacity, and if not, why."""
 
     USABLE = "Usable"
     NOT_READY = "NotReady"
@@ -30,7 +30,7 @@ def state_of(node: Node, free: Resources, *, suspect: bool) -> State:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class NodeFigures:
-    """The one named "" holds the DRA devices that are local to no node."""
+    """One node's resources. The entry named "" holds the DRA devices that are not local to a node."""
 
     name: str
     state: State = State.USABLE
@@ -38,7 +38,7 @@ class NodeFigures:
     gpu_type: str = ""
     allocatable: Resources
     requested: Resources
-    # Never negative: what one node is short of cannot be made up by another.
+    # Never negative: an overcommitted node does not reduce what is free on the others.
     free: Resources
 
     @property
@@ -47,7 +47,10 @@ class NodeFigures:
 
 
 def add(sums: dict[str, int], amounts: Resources, sign: int = 1) -> None:
-    """Leaves no zeros behind, so that sums do not depend on what has come and gone."""
+    """Add `amounts` to `sums`, or subtract them with `sign=-1`.
+
+    Zero entries are removed, so that the sums do not depend on objects that have come and gone.
+    """
     for name, amount in amounts.items():
         if result := sums.get(name, 0) + sign * amount:
             sums[name] = result
@@ -57,6 +60,8 @@ def add(sums: dict[str, int], amounts: Resources, sign: int = 1) -> None:
 
 @dataclass
 class Totals:
+    """The sums over a set of nodes."""
+
     nodes: int = 0
     allocatable: dict[str, int] = field(default_factory=dict)
     requested: dict[str, int] = field(default_factory=dict)
@@ -72,7 +77,7 @@ class Totals:
 
 
 class Slots:
-    """The usable nodes by how much of each resource they have free."""
+    """Indexes the usable nodes by the free amount of each resource, to find the largest quickly."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, dict[int, set[str]]] = {}
@@ -93,5 +98,5 @@ class Slots:
         return {resource: max(by_amount) for resource, by_amount in self._nodes.items()}
 
     def where(self, resource: str, amount: int) -> str:
-        """The first by name of the nodes that have this much free."""
+        """Return the first node, by name, that has exactly this much free."""
         return min(self._nodes[resource][amount])

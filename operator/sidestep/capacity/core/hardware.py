@@ -1,4 +1,4 @@
-"""What kind of machine a node is, and which resources are GPUs."""
+"""Reads a node's instance and GPU type from its labels, and tells which resources are GPUs."""
 
 import re
 
@@ -41,12 +41,12 @@ def is_gpu(resource: str) -> bool:
 
 
 def amount_of(resources: Resources, name: str) -> int:
-    """The name `gpu` stands for every vendor's GPUs together, MIG slices and DRA devices included."""
+    """Return a resource's amount. `gpu` adds up every vendor's GPUs, MIG slices and DRA GPUs."""
     if name == "gpu":
         return sum(amount for resource, amount in resources.items() if is_gpu(resource))
     return resources.get(name, 0)
 
 
 def rank(resource: str) -> tuple[int, str]:
-    """Sorts CPU, memory, GPUs and pods before the rest."""
+    """Return a sort key that puts CPU, memory, GPUs and pods before other resources."""
     return _FIRST.get(resource, 2 if is_gpu(resource) else 4), resource

@@ -1,4 +1,4 @@
-"""Pods with their containers. Only reports keep this much of a pod; the operator does not."""
+"""Pods with their containers and limits, for `capacity pods`. The operator does not keep this detail."""
 
 import sys
 
@@ -55,7 +55,7 @@ def _container(body: Json, kind: str) -> Container:
 
 
 def pod_devices(store: Store, pod: Pod) -> Resources:
-    """The DRA devices of its claims. Pods that share a claim each show all of it."""
+    """Count the DRA devices of the pod's claims. A shared claim counts in full for each pod."""
     if pod.finished or not pod.claims:
         return {}
     return devices_of([claim for c in pod.claims if (claim := store.claims.named(pod.namespace, c.name))])

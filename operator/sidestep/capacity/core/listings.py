@@ -1,4 +1,4 @@
-"""The items of `capacity nodes` and `capacity pods`, and their order."""
+"""Builds and sorts the items that `capacity nodes` and `capacity pods` print."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -67,7 +67,7 @@ def pod_item(detail: PodDetail, devices: Resources, *, containers: bool) -> Json
 def largest_first(
     items: Iterable[T], resource: str, amounts: Callable[[T], Resources], known: set[str]
 ) -> list[T]:
-    """Ties keep their order. `known` holds the resources that the report has seen."""
+    """Sort by a resource, keeping the order of ties. Refuse one that is neither standard nor `known`."""
     if resource not in _STANDARD and resource not in known:
         choices = ", ".join(["name", *_STANDARD, *sorted(known - {*_STANDARD})[:8]])
         raise SidestepError(f"cannot sort by {resource[:80]!r}; choose from {choices}")

@@ -1,4 +1,4 @@
-"""The ClusterCapacity object, and when to write it."""
+"""Reads and builds the ClusterCapacity object, and decides when to write it."""
 
 import contextlib
 
@@ -29,12 +29,15 @@ def parse_stored(body: Json) -> StoredCapacity:
 
 
 def first_wait(stored: StoredCapacity | None, now: float) -> float:
-    """A new leader sits out the last one's interval, but no longer if that one's clock ran ahead."""
+    """Return the seconds that a new leader waits before its first write.
+
+    That is the rest of the last leader's interval, and at most one interval even if its clock ran ahead.
+    """
     return min(INTERVAL, max(0.0, stored.updated_at + INTERVAL - now)) if stored else 0.0
 
 
 def next_body(stored: StoredCapacity | None, status: Json, now: float) -> Json | None:
-    """None if nothing has changed. Other people's labels and annotations are kept."""
+    """Return the object to write, or None if nothing has changed. Others' labels and annotations are kept."""
     if stored and stored.status == status:
         return None
     meta: Json = stored.metadata if stored else {"name": NAME}

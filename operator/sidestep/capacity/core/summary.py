@@ -1,4 +1,4 @@
-"""The cluster's figures as one document: `capacity -o json`, and the status of ClusterCapacity."""
+"""Builds the capacity summary, which is both `capacity -o json` and the status of ClusterCapacity."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from sidestep.model.quantity import CEILING, ONE, format_quantity, parse_quantit
 from sidestep.model.record import Json
 from sidestep.model.requests import Resources, total
 
-# In place of a type that no label gives, and of the types past the limit. No label can have these values.
+# The row names for nodes without a type label, and for the types past the limit. Neither is a label value.
 UNLABELLED = "(none)"
 OTHERS = "(other)"
 _ALWAYS = ("cpu", "memory", "pods")
@@ -19,6 +19,8 @@ _ALWAYS = ("cpu", "memory", "pods")
 
 @dataclass(frozen=True)
 class Limits:
+    """How many resource names, node types and suspect nodes a summary lists at most."""
+
     resources: int = sys.maxsize
     types: int = sys.maxsize
     suspects: int = sys.maxsize
@@ -30,19 +32,19 @@ STORED = Limits(resources=32, types=30, suspects=50)
 
 
 def quantities(resources: Resources, names: Iterable[str] | None = None) -> dict[str, str]:
-    """With `names`, exactly those, as zero where there is none."""
+    """Format amounts as Kubernetes quantities. With `names`, give exactly those, with 0 for any missing."""
     chosen = sorted(resources, key=rank) if names is None else names
     # The API server lets a pod ask for nearly anything.
     return {name: format_quantity(min(resources.get(name, 0), CEILING), name) for name in chosen}
 
 
 def amounts(figures: Mapping[str, str]) -> dict[str, int]:
-    """The reverse of `quantities`."""
+    """Parse the output of `quantities` back into amounts."""
     return {name: parse_quantity(text) for name, text in figures.items()}
 
 
 def requested_of(tally: Tally) -> Resources:
-    """What the nodes hold; or, if phases are selected, what their pods ask for, bound or not."""
+    """Return the requests of the pods on the nodes, or with `--phase`, of those pods whether bound or not."""
     if not tally.selection.phases:
         return tally.cluster.requested
     devices = {r: amount for r, amount in tally.cluster.requested.items() if r.startswith(DRA_PREFIX)}
@@ -50,7 +52,7 @@ def requested_of(tally: Tally) -> Resources:
 
 
 def summarise(tally: Tally, limits: Limits = UNLIMITED) -> Json:
-    """Of a settled tally. The work depends on the number of types and resources, not of pods."""
+    """Build the summary, after `tally.settle()`. The work grows with types and resources, not with pods."""
     cluster, requested, largest = tally.cluster, requested_of(tally), tally.slots.largest()
     offered = {*_ALWAYS, *cluster.allocatable}
     asked = {name for sums in tally.by_phase.values() for name in sums}
@@ -96,11 +98,12 @@ def summarise(tally: Tally, limits: Limits = UNLIMITED) -> Json:
 
 
 def _gpus(resources: Resources) -> int:
-    """Capped, since one absurd pod must not make the API server refuse the integer and with it the object."""
+    """Count GPUs, with a cap so that one absurd request cannot make the API server reject the object."""
     return min(amount_of(resources, "gpu") // ONE, 2**53)
 
 
 def _types(groups: Mapping[str, Totals], resources: list[str], limit: int) -> list[Json]:
+    """Return a row for each of the `limit` commonest types, and one row for all the others."""
     ranked = sorted(groups.items(), key=lambda item: (-item[1].nodes, item[0]))
     rows = [(name or UNLABELLED, [sums]) for name, sums in ranked[:limit]]
     if rest := ranked[limit:]:

@@ -1,4 +1,4 @@
-"""Narrows a report to some nodes, or to some pods' requests."""
+"""Keeps running capacity totals as the Store changes (Tally), for all or part of the cluster (Selection)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ PHASES = ("Pending", "Running", "Succeeded", "Failed", "Unknown")
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    """The nodes, namespace and pod phases to which a report is limited."""
+
     namespace: str = ""
     phases: frozenset[str] = frozenset()
     # None is the whole cluster, with the pods and devices that are on no node.
@@ -45,7 +47,10 @@ _ONE_POD = {"pods": ONE}
 
 
 class Tally:
-    """A selection narrows what counts as requested. What is free always takes every pod into account."""
+    """Totals of the Store's nodes, pods and devices. Changes mark nodes, and `settle` recomputes them.
+
+    A selection narrows what counts as requested. What is free always takes every pod into account.
+    """
 
     def __init__(self, store: Store, selection: Selection = EVERYTHING) -> None:
         self.selection = selection
@@ -72,11 +77,12 @@ class Tally:
         store.nodes.listen(self._node_changed)
 
     def suspect(self, suspects: Mapping[str, int]) -> None:
+        """Set the suspect nodes, each with the number of workloads that avoid it."""
         self._stale.update(suspects.keys() ^ self.suspects.keys())
         self.suspects = dict(suspects)
 
     def settle(self, limit: int | None = None) -> int:
-        """Recomputes the nodes that have changed, up to `limit` of them. Returns how many it did."""
+        """Recompute up to `limit` of the nodes that have changed, and return how many were recomputed."""
         self._stale.update(self._devices.settle())
         count = len(self._stale) if limit is None else min(limit, len(self._stale))
         for _ in range(count):
@@ -120,12 +126,12 @@ class Tally:
 
     def _recompute(self, name: str) -> None:
         if old := self.nodes.pop(name, None):
-            self._book(old, -1)
+            self._add_to_totals(old, -1)
         add(self.on_missing_nodes, self._missing.pop(name, {}), -1)
         node = self._store.nodes.named("", name)
         if node or not name:
             self.nodes[name] = self._figures(name, node)
-            self._book(self.nodes[name], 1)
+            self._add_to_totals(self.nodes[name], 1)
         elif name in self._requested:
             self._missing[name] = dict(self._requested[name])
             add(self.on_missing_nodes, self._missing[name])
@@ -153,16 +159,16 @@ class Tally:
             free=free,
         )
 
-    def _book(self, figures: NodeFigures, sign: int) -> None:
+    def _add_to_totals(self, figures: NodeFigures, sign: int) -> None:
         for sums in (self.cluster, self.by_state[figures.state], self.slots):
             sums.add(figures, sign)
         if figures.name:
-            _book_in(self.by_instance_type, figures.instance_type, figures, sign)
+            _add_to_group(self.by_instance_type, figures.instance_type, figures, sign)
             if figures.gpu_type or hardware.amount_of(figures.allocatable, "gpu"):
-                _book_in(self.by_gpu_type, figures.gpu_type, figures, sign)
+                _add_to_group(self.by_gpu_type, figures.gpu_type, figures, sign)
 
 
-def _book_in(groups: dict[str, Totals], name: str, figures: NodeFigures, sign: int) -> None:
+def _add_to_group(groups: dict[str, Totals], name: str, figures: NodeFigures, sign: int) -> None:
     groups.setdefault(name, Totals()).add(figures, sign)
     if not groups[name].nodes:
         del groups[name]

@@ -1,5 +1,6 @@
 """Wires the claims feature into the operator."""
 
+from sidestep.claims.controller import metrics
 from sidestep.claims.controller.reconciler import Reconciler
 from sidestep.claims.reader import REPORTS
 from sidestep.model.claim import Claim
@@ -7,6 +8,8 @@ from sidestep.runtime.manager import Runtime
 
 
 async def install(runtime: Runtime) -> None:
+    """Start the claim reconciler on the leader, unless the cluster does not serve DRA."""
+    metrics.initialise()
     claims = next((source for source in runtime.sources if source.kind is Claim), None)
     if claims is None:
         return

@@ -1,8 +1,8 @@
-"""Judges claims from the Store, and keeps the verdicts on those that have findings."""
+"""Evaluates the ResourceClaims in the Store, and keeps the latest result for each that has findings."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from cachetools import LRUCache
 
@@ -21,95 +21,111 @@ from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn
 from sidestep.model.pod import Pod
 from sidestep.model.record import Ref
-from sidestep.runtime.manager import Runtime, report
+from sidestep.runtime.manager import HasClock, HasOwners, HasStore, HasWriter, report
 
-# With the owner cache's 5 s, this keeps a changed annotation's effect within 10 s.
+# Seconds between evaluations of a claim with findings. With the owner cache's 5 s, a changed annotation
+# takes effect within 10 s.
 RECHECK = 4.0
+
+
+class CasesRuntime(HasStore, HasOwners, HasWriter, HasClock, Protocol):
+    """The parts of the Runtime that evaluating a claim uses."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """The result of evaluating one claim: what to report, what to repair, and when to look again."""
+
     claim: Claim
     entries: tuple[Entry, ...] = ()
     # The findings to repair now.
     due: frozenset[Key] = frozenset()
-    # Seconds until it should be judged again, even if nothing is heard of it.
+    # Seconds until it should be evaluated again, even without a watch event.
     again: float = RECHECK
 
 
 class Cases:
+    """Holds the current Case of each claim that has one, and keeps the gauge and Warning events in step."""
+
     def __init__(
-        self, runtime: Runtime, resource: Resource, listener: Callable[[Case | None, Case | None], None]
+        self, runtime: CasesRuntime, resource: Resource, listener: Callable[[Case | None, Case | None], None]
     ) -> None:
-        """`listener(old, new)` hears of every verdict, whoever asked for it."""
+        """`listener(old, new)` is called after every evaluation, whichever queue asked for it."""
         self.patience = FindingTracker()
-        # A workload's opt-in must outlast its pod, since that is when a reservation goes stale.
+        # Deleted pods, by UID. A reservation goes stale after its pod is deleted, and the pod's annotations
+        # must still decide the mode then.
         self.departed: LRUCache[str, Pod] = LRUCache(maxsize=10_000)
         self._runtime = runtime
         self._store = runtime.store
+        self._clock = runtime.clock
         self._resource = resource
         self._listener = listener
-        self._open: dict[str, dict[str, Case]] = {}
+        self._by_namespace: dict[str, dict[str, Case]] = {}
 
     def within(self, namespace: str) -> dict[str, Case]:
-        return dict(self._open.get(namespace, {}))
+        return dict(self._by_namespace.get(namespace, {}))
 
     def get(self, namespace: str, name: str) -> Case | None:
-        return self._open.get(namespace, {}).get(name)
+        return self._by_namespace.get(namespace, {}).get(name)
 
     def close_all(self) -> None:
-        """A new term as leader must not trust clocks that ran while it was not looking."""
-        for namespace in list(self._open):
+        """Forget every case when the Lease is lost.
+
+        A finding may go and return before this replica leads again.
+        """
+        for namespace in list(self._by_namespace):
             for name in self.within(namespace):
-                self._keep(namespace, name, None)
+                self._record(namespace, name, None)
 
     def event(self, claim: Claim, reason: str, message: str, *, warning: bool = False) -> None:
         about = Ref(self._resource.api_version, self._resource.kind, claim.name, claim.uid)
         self._runtime.writer.event(about, claim.namespace, reason, message, warning=warning)
 
     async def judge(self, namespace: str, name: str) -> Case | None:
-        claim, case, now = self._store.claims.named(namespace, name), None, time.time()
+        """Evaluate a claim, and return its Case. Return None if it is gone or needs no attention."""
+        claim, case, now = self._store.claims.named(namespace, name), None, self._clock.now()
         if claim:
             situation = situation_of(claim, self._store)
             findings = diagnose(situation, now)
-            ages = self.patience.observe(claim.uid, findings, time.monotonic())
+            ages = self.patience.observe(claim.uid, findings, self._clock.monotonic())
             if findings:
                 try:
-                    case = await self._weigh(situation, findings, ages, now)
+                    case = await self._evaluate(situation, findings, ages, now)
                 except ApiError as error:
-                    # Without its owners the mode is not known: say what was said before, and repair nothing.
+                    # The mode is unknown without the owners, so keep the last report and repair nothing.
                     report("claims", error)
                     old = self.get(namespace, name)
                     case = Case(claim=claim, entries=old.entries if old else ())
             elif any(pod.deleted_at for pod in situation.users):
-                case = Case(claim=claim)  # No event will tell when the grace period has ended.
-        self._keep(namespace, name, case)
+                case = Case(claim=claim)  # Poll, since no watch event marks the end of a grace period.
+        self._record(namespace, name, case)
         return case
 
-    async def _weigh(
+    async def _evaluate(
         self, situation: ClaimSnapshot, findings: list[Finding], ages: dict[Key, float], now: float
     ) -> Case:
+        """Decide which findings have lasted long enough to report, and which of them may be repaired."""
         claim, settings = situation.claim, self._store.defaults
         due = {key for key, age in ages.items() if age >= settings.claims_after}
         again = min([RECHECK, *(settings.claims_after - age for key, age in ages.items() if key not in due)])
-        # What is in the report stays there while a new leader's clocks catch up.
+        # A new leader times findings from zero. Those already in the report stay there meanwhile.
         stored = self._store.table(Report).named(claim.namespace, NAME)
         reported = {entry.reason for entry in (stored.entries if stored else ()) if entry.claim == claim.name}
         reported -= {reason for reason, _ in due}
         shown = [finding for finding in findings if finding.key in due or finding.reason in reported]
         if not shown:
             return Case(claim=claim, again=again)
-        opinion = await self._opinion(situation, now)
-        if opinion.mode is Mode.DISABLED:
+        opt_in = await self._mode_of(situation, now)
+        if opt_in.mode is Mode.DISABLED:
             return Case(claim=claim)
 
         keys = {finding.key for finding in shown}
         repair = plan_repair(situation, keys, now, release_idle=settings.release_idle_claims)
         possible = keys.intersection(finding.key for finding in repair.findings) if repair else set()
-        if opinion.mode is Mode.ENFORCE:
-            withheld = self.patience.contested(repair, time.monotonic()) if repair else {}
+        if opt_in.mode is Mode.ENFORCE:
+            withheld = self.patience.contested(repair, self._clock.monotonic()) if repair else {}
         else:
-            withheld = dict.fromkeys(possible, restraint(opinion))
+            withheld = dict.fromkeys(possible, restraint(opt_in))
         return Case(
             claim=claim,
             entries=messages.entries(claim.name, shown, withheld),
@@ -117,26 +133,28 @@ class Cases:
             again=again,
         )
 
-    async def _opinion(self, situation: ClaimSnapshot, now: float) -> OptIn:
+    async def _mode_of(self, situation: ClaimSnapshot, now: float) -> OptIn:
+        """Return the mode in force for the claim, and post an event for each invalid annotation."""
         claim, owners = situation.claim, self._runtime.owners
         pods = [
             *situation.wanting,
             *filter(None, (situation.holder(c) or self.departed.get(c.uid) for c in claim.consumers)),
         ]
-        # Siblings have one opinion between them.
+        # Pods with the same controller and annotations have the same mode.
         distinct = {(pod.controller, tuple(pod.annotations.items())): pod for pod in pods}
         chains = [(pod, await owners.chain(claim.namespace, pod.controller)) for pod in distinct.values()]
-        # A pod that owns the claim is among those already, and reading it would be a call per pod.
-        spoken_for = any(pod.ref == claim.controller for pod in pods)
-        above = () if spoken_for else await owners.chain(claim.namespace, claim.controller)
-        opinions = consent(claim, above, chains, self._store, now)
-        for opinion in opinions:
-            for reason, message in opinion.warnings:
+        # If one of those pods owns the claim, its owners are known already. That saves a request per pod.
+        owned_by_pod = any(pod.ref == claim.controller for pod in pods)
+        claim_owners = () if owned_by_pod else await owners.chain(claim.namespace, claim.controller)
+        modes = consent(claim, claim_owners, chains, self._store, now)
+        for opt_in in modes:
+            for reason, message in opt_in.warnings:
                 self.event(claim, reason, message, warning=True)
-        return opinions[0]
+        return modes[0]
 
-    def _keep(self, namespace: str, name: str, case: Case | None) -> None:
-        cases = self._open.setdefault(namespace, {})
+    def _record(self, namespace: str, name: str, case: Case | None) -> None:
+        """Replace a claim's Case, update the gauge, and post an event for each new finding."""
+        cases = self._by_namespace.setdefault(namespace, {})
         if old := cases.pop(name, None):
             for entry in old.entries:
                 FINDINGS.labels(entry.reason).dec()
@@ -149,5 +167,5 @@ class Cases:
                 if not (old and entry in old.entries):
                     self.event(case.claim, entry.reason, entry.message, warning=True)
         if not cases:
-            del self._open[namespace]
+            del self._by_namespace[namespace]
         self._listener(old, case)

@@ -1,11 +1,11 @@
-"""Checks due repairs against the API server, and writes them."""
+"""Confirms repairs against the API server, and writes them."""
 
-import time
+from typing import Protocol
 
 from sidestep.claims.controller.cases import Case, Cases
-from sidestep.claims.controller.metrics import ABANDONED, REPAIRS
+from sidestep.claims.controller.metrics import ABANDONED, REPAIRS, AbandonCause
 from sidestep.claims.core.findings import Reason
-from sidestep.claims.core.messages import announcements
+from sidestep.claims.core.messages import EventReason, announcements
 from sidestep.claims.core.repair import Repair, plan_repair, plan_unprotect
 from sidestep.claims.core.snapshot import named_nodes, situation_among
 from sidestep.claims.reader import live_pods
@@ -14,25 +14,31 @@ from sidestep.kube.resources import NODES
 from sidestep.kube.sources import Source
 from sidestep.model.claim import Claim, parse_claim
 from sidestep.model.pod import Pod
-from sidestep.runtime.manager import Runtime, report
+from sidestep.runtime.manager import HasClient, HasClock, HasStore, HasWriter, report
 
-# Claims that share one list of their namespace's pods.
+# How many claims are checked against one list of their namespace's pods.
 BATCH = 50
 
 
-class Repairs:
-    """The Store only says where to look.
+class RepairsRuntime(HasClient, HasStore, HasWriter, HasClock, Protocol):
+    """The parts of the Runtime that repairing a claim uses."""
 
-    A claim is taken first, its pods are listed after that, and the write holds only for that version of
-    the claim. So a pod that the list calls gone is gone, and one that reserves meanwhile fails the write.
+
+class Repairs:
+    """Repairs claims, but only on what a fresh list of pods shows, since the Store may lag.
+
+    The claim is read first and its pods are listed after that. The patch is conditional on that
+    resourceVersion of the claim. So a pod that is missing from the list is really gone, and a pod that
+    reserves the claim meanwhile makes the patch fail.
     """
 
-    def __init__(self, runtime: Runtime, claims: Source, cases: Cases) -> None:
+    def __init__(self, runtime: RepairsRuntime, claims: Source, cases: Cases) -> None:
         self._runtime = runtime
         self._claims = claims
         self._cases = cases
 
     async def run(self, namespace: str) -> float | None:
+        """Repair one batch of the namespace's claims. Return the seconds until the next batch, if any."""
         names = [name for name, case in self._cases.within(namespace).items() if case.due][:BATCH]
         batch = [case for name in names if (case := await self._cases.judge(namespace, name)) and case.due]
         if batch:
@@ -43,7 +49,7 @@ class Repairs:
                 except ApiError as error:
                     # One claim that is refused must not hold up the rest, nor be retried at once.
                     report("claim-repairs", error)
-                    self._cases.event(case.claim, "RepairFailed", str(error), warning=True)
+                    self._cases.event(case.claim, EventReason.REPAIR_FAILED, str(error), warning=True)
                     self._cases.patience.forget(case.claim.uid)
                 await self._cases.judge(namespace, case.claim.name)
         return 0.1 if len(names) == BATCH else None
@@ -52,24 +58,27 @@ class Repairs:
         claim, store = case.claim, self._runtime.store
         situation = situation_among(claim, pods, store)
         repair = plan_repair(
-            situation, case.due, time.time(), release_idle=store.defaults.release_idle_claims
+            situation, case.due, self._runtime.clock.now(), release_idle=store.defaults.release_idle_claims
         )
-        if repair is None or await self._node_is_back(repair):
-            ABANDONED.labels("overturned").inc()
+        if repair is None or await self._node_still_exists(repair):
+            ABANDONED.labels(AbandonCause.OVERTURNED).inc()
             self._cases.patience.forget(claim.uid)
             return
         if not (written := await self._write(repair)):
             return
-        self._cases.patience.repaired(repair, time.monotonic())
+        self._cases.patience.repaired(repair, self._runtime.clock.monotonic())
         for finding in repair.findings:
             REPAIRS.labels(finding.reason).inc()
         for reason, message in announcements(repair):
             self._cases.event(claim, reason, message)
-        if repair.deallocates and (sequel := plan_unprotect(written)):
-            await self._write(sequel)
+        if repair.deallocates and (finalizer_removal := plan_unprotect(written)):
+            await self._write(finalizer_removal)
 
     async def _write(self, repair: Repair) -> Claim | None:
-        """Returns the claim as written. None if it had changed, and the Store then has it afresh."""
+        """Patch the claim and return the result.
+
+        After a conflict, refresh the Store's copy and return None.
+        """
         claim, store, resource = repair.before, self._runtime.store, self._claims.resource
         try:
             body = await self._runtime.writer.patch(
@@ -78,7 +87,7 @@ class Repairs:
         except ApiError as error:
             if not error.overtaken:
                 raise
-            ABANDONED.labels("conflict").inc()
+            ABANDONED.labels(AbandonCause.CONFLICT).inc()
             self._cases.patience.conflicted(claim.uid)
             await self._read_again(claim)
             return None
@@ -87,8 +96,8 @@ class Repairs:
             store.claims.remove(claim.uid)
         return written
 
-    async def _node_is_back(self, repair: Repair) -> bool:
-        """Whether a node that the Store calls gone exists after all."""
+    async def _node_still_exists(self, repair: Repair) -> bool:
+        """Check whether the claim is allocated on a node that exists but is not in the Store yet."""
         if repair.findings[0].reason is Reason.PINNED:
             for name in named_nodes(repair.before):
                 known = self._runtime.store.nodes.named("", name)

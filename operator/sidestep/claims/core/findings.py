@@ -1,4 +1,4 @@
-"""What is wrong with a claim just now."""
+"""Finds what is wrong with a ResourceClaim at this moment."""
 
 import enum
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from sidestep.model.record import some
 
 
 class Reason(enum.StrEnum):
+    """The kinds of finding. Each is also the reason of a Warning event on the claim."""
+
     STALE = "StaleReservation"
     MISSING = "MissingReservation"
     PINNED = "PinnedToBadNode"
@@ -26,14 +28,19 @@ class Reason(enum.StrEnum):
     NAMED_BY_FINISHED = "NamedByFinishedPod"
 
 
-# Findings with the same key are the same trouble, seen at different times.
+# The findings that Sidestep can repair. It only reports the others.
+REPAIRABLE = (Reason.STALE, Reason.MISSING, Reason.PINNED, Reason.IDLE, Reason.STUCK_DELETING)
+
+# Identifies a finding across evaluations, so that its age can be measured.
 Key = tuple[Reason, Consumer | None]
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """One thing that is wrong with a claim."""
+
     reason: Reason
     detail: str
-    # Whom it concerns, unless that is the claim as a whole.
+    # None if the finding is about the claim as a whole.
     consumer: Consumer | None = None
 
     @property
@@ -42,15 +49,16 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 def diagnose(situation: ClaimSnapshot, now: float) -> list[Finding]:
+    """Return all of the claim's findings, however new they are."""
     return [
-        *_of_consumers(situation, now),
-        *_of_pods(situation),
-        *_of_finished(situation),
-        *_of_claim(situation),
+        *_check_reservations(situation, now),
+        *_check_waiting_and_running_pods(situation),
+        *_check_finished_pods(situation),
+        *_check_allocation(situation),
     ]
 
 
-def _of_consumers(situation: ClaimSnapshot, now: float) -> Iterator[Finding]:
+def _check_reservations(situation: ClaimSnapshot, now: float) -> Iterator[Finding]:
     for consumer in situation.claim.consumers:
         pod = situation.holder(consumer)
         if not consumer.is_pod:
@@ -65,35 +73,47 @@ def _of_consumers(situation: ClaimSnapshot, now: float) -> Iterator[Finding]:
             yield Finding(Reason.TERMINATING, detail, consumer)
 
 
-def _of_pods(situation: ClaimSnapshot) -> Iterator[Finding]:
+def _check_waiting_and_running_pods(situation: ClaimSnapshot) -> Iterator[Finding]:
     claim = situation.claim
     for pod in situation.wanting:
-        who = reservations.consumer_of(pod)
+        consumer = reservations.consumer_of(pod)
         if reservations.wrongly_owned(claim, pod):
             owner = f"another object, {claim.controller}" if claim.controller else "nobody"
-            yield Finding(Reason.WRONG_OWNER, f"made for {who} from a template, but owned by {owner}", who)
+            yield Finding(
+                Reason.WRONG_OWNER, f"made for {consumer} from a template, but owned by {owner}", consumer
+            )
         elif not (claim.allocated and pod.node and pod.live):
             continue
         elif situation.nodes is not None and pod.node not in situation.nodes:
-            yield Finding(Reason.UNAVAILABLE, f"{who} is bound to {pod.node}, out of the devices' reach", who)
+            yield Finding(
+                Reason.UNAVAILABLE, f"{consumer} is bound to {pod.node}, out of the devices' reach", consumer
+            )
         elif not reservations.reserved_for(claim, pod):
-            yield Finding(Reason.MISSING, f"{who} is bound to {pod.node} without a reservation", who)
+            yield Finding(
+                Reason.MISSING, f"{consumer} is bound to {pod.node} without a reservation", consumer
+            )
 
 
-def _of_finished(situation: ClaimSnapshot) -> Iterator[Finding]:
-    """The controller manager fights itself over these, unless a foreign consumer stops its clean-up."""
+def _check_finished_pods(situation: ClaimSnapshot) -> Iterator[Finding]:
+    """Find finished pods that still name a claim that is in use.
+
+    kube-controller-manager adds and removes such a pod's reservation in a loop, unless a consumer that is not
+    a pod stops it from removing any.
+    """
     claim = situation.claim
     if not (claim.allocated and situation.users) or not all(consumer.is_pod for consumer in claim.consumers):
         return
     for pod in situation.pods.values():
         if pod.finished and pod.node and not pod.deleted_at and reservations.names(pod, claim):
-            who = reservations.consumer_of(pod)
+            consumer = reservations.consumer_of(pod)
             yield Finding(
-                Reason.NAMED_BY_FINISHED, f"in use, and still named by {who}, which has finished", who
+                Reason.NAMED_BY_FINISHED,
+                f"in use, and still named by {consumer}, which has finished",
+                consumer,
             )
 
 
-def _of_claim(situation: ClaimSnapshot) -> Iterator[Finding]:
+def _check_allocation(situation: ClaimSnapshot) -> Iterator[Finding]:
     claim = situation.claim
     if reservations.fully_reserved(claim):
         yield Finding(Reason.FULL, f"all {reservations.MAX_CONSUMERS} reservations are taken")
@@ -107,15 +127,15 @@ def _of_claim(situation: ClaimSnapshot) -> Iterator[Finding]:
         nodes = some(named_nodes(claim))
         where = f"on {nodes}, which is gone" if nodes else "where no node is left"
         yield Finding(Reason.PINNED, f"unreserved, and allocated {where}")
-    elif pod := _avoider(situation):
+    elif pod := _pod_avoiding_devices(situation):
         where = some(sorted(situation.nodes or ()))
         yield Finding(Reason.PINNED, f"unreserved, and allocated on {where}, which pod/{pod.name} avoids")
     else:
         yield Finding(Reason.IDLE, f"{some(claim.devices) or 'it is'} allocated, and reserved for nobody")
 
 
-def _avoider(situation: ClaimSnapshot) -> Pod | None:
-    """A waiting pod that has been steered off every node where the devices are."""
+def _pod_avoiding_devices(situation: ClaimSnapshot) -> Pod | None:
+    """Return a pod that wants the claim but is steered off every node that has its devices."""
     if nodes := situation.nodes:
         return next((pod for pod in situation.wanting if nodes.issubset(pod.exclusions.nodes)), None)
     return None

@@ -1,11 +1,23 @@
-"""Findings and repairs in words, with what the admin can do."""
+"""The text of report entries and events: what was found, what the admin can do, and what was repaired."""
 
+import enum
 from collections.abc import Iterable, Iterator, Mapping
 
 from sidestep.claims.core.findings import Finding, Key, Reason
 from sidestep.claims.core.repair import Repair
 from sidestep.claims.core.report import Entry
 from sidestep.model.record import clip, printable, some
+
+
+class EventReason(enum.StrEnum):
+    """The reasons of the events about repairs. An event about a finding has the finding's Reason."""
+
+    RESERVATION_REMOVED = "ReservationRemoved"
+    RESERVATION_ADDED = "ReservationAdded"
+    DEALLOCATED = "Deallocated"
+    FINALIZER_REMOVED = "FinalizerRemoved"
+    REPAIR_FAILED = "RepairFailed"
+
 
 ADVICE = {
     Reason.STALE: "Under enforce, Sidestep removes the reservation, and frees the devices with the last one, "
@@ -29,7 +41,7 @@ ADVICE = {
 
 
 def entries(claim: str, findings: Iterable[Finding], withheld: Mapping[Key, str]) -> tuple[Entry, ...]:
-    """One for each reason. `withheld` says why a repair that is possible is not made."""
+    """Return one report entry for each reason. `withheld` says why a possible repair is not made."""
     groups: dict[Reason, list[Finding]] = {}
     for finding in findings:
         groups.setdefault(finding.reason, []).append(finding)
@@ -42,15 +54,15 @@ def entries(claim: str, findings: Iterable[Finding], withheld: Mapping[Key, str]
     return tuple(result)
 
 
-def announcements(repair: Repair) -> Iterator[tuple[str, str]]:
-    """The reason and message of an event for each thing that the repair did."""
+def announcements(repair: Repair) -> Iterator[tuple[EventReason, str]]:
+    """Yield the reason and message of an event for each change that the repair made."""
     before, after = repair.before, repair.after
     cause = repair.findings[0].reason
     if removed := [consumer for consumer in before.consumers if consumer not in after.consumers]:
-        yield "ReservationRemoved", f"Removed the stale reservation of {some(removed)}"
+        yield EventReason.RESERVATION_REMOVED, f"Removed the stale reservation of {some(removed)}"
     if added := [consumer for consumer in after.consumers if consumer not in before.consumers]:
-        yield "ReservationAdded", f"Added the missing reservation of {some(added)}"
+        yield EventReason.RESERVATION_ADDED, f"Added the missing reservation of {some(added)}"
     if repair.deallocates:
-        yield "Deallocated", f"Released {some(before.devices) or 'the allocation'} ({cause})"
+        yield EventReason.DEALLOCATED, f"Released {some(before.devices) or 'the allocation'} ({cause})"
     if before.finalizers != after.finalizers:
-        yield "FinalizerRemoved", "Removed the delete protection of a claim that holds no devices"
+        yield EventReason.FINALIZER_REMOVED, "Removed the delete protection of a claim that holds no devices"

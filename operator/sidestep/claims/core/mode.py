@@ -1,4 +1,4 @@
-"""The mode in force for a claim, which several workloads may share."""
+"""Works out whether a claim is under enforce, observe or disabled. Several workloads may share one claim."""
 
 from collections.abc import Iterable
 
@@ -13,28 +13,29 @@ from sidestep.model.store import Store
 def consent(
     claim: Claim, owners: Chain, pods: Iterable[tuple[Pod, Chain]], store: Store, now: float
 ) -> list[OptIn]:
-    """One opinion for each pod that has one, weakest first; that one is in force.
+    """Return the mode of each pod that sets one, weakest first. The first is in force.
 
-    The claim's own annotations come before a pod's. If no pod has an opinion, the claim's owners and
-    its namespace decide.
+    The claim's own annotations override a pod's. If no pod sets a mode, the claim's owners and its namespace
+    decide.
     """
     own = (f"ResourceClaim/{claim.name}", claim.annotations)
-    voices = [
+    source_lists = [
         sources_of([own, (str(pod.ref), pod.annotations)], chain, claim.namespace, store)
         for pod, chain in pods
-        if _speaks(pod, chain)
+        if _sets_mode(pod, chain)
     ] or [sources_of([own], owners, claim.namespace, store)]
-    opinions = (opt_in(names.RESOURCE_CLAIMS, sources, claim.namespace, store, now) for sources in voices)
-    return sorted(opinions, key=lambda opinion: opinion.mode)
+    modes = (opt_in(names.RESOURCE_CLAIMS, sources, claim.namespace, store, now) for sources in source_lists)
+    return sorted(modes, key=lambda found: found.mode)
 
 
-def _speaks(pod: Pod, chain: Chain) -> bool:
+def _sets_mode(pod: Pod, chain: Chain) -> bool:
+    """Check whether the pod or one of its owners has a mode or policy annotation for claims."""
     sources = [("", pod.annotations), *(("", owner.annotations) for owner in speaking(chain))]
     return any(first(sources, annotation) for annotation in (names.RESOURCE_CLAIMS, names.POLICY))
 
 
 def restraint(opinion: OptIn) -> str:
-    """Why the mode is not Enforce."""
+    """Say why the mode is not Enforce."""
     if opinion.limited_by:
         return f"{opinion.limited_by} allows no changes"
     if opinion.source:

@@ -1,4 +1,4 @@
-"""The one write that puts a claim's findings right."""
+"""Plans the patch that repairs a claim's findings."""
 
 from collections.abc import Collection
 
@@ -12,6 +12,8 @@ from sidestep.model.record import Json
 
 
 class Repair(msgspec.Struct, frozen=True, kw_only=True):
+    """One patch to a claim, held as the claim before and after it, with the findings that it repairs."""
+
     before: Claim
     after: Claim
     findings: tuple[Finding, ...]
@@ -26,13 +28,13 @@ class Repair(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def patch(self) -> Json:
-        """A merge patch that fails if the claim has changed since it was judged."""
+        """A merge patch that fails if the claim has changed since it was evaluated."""
         meta: Json = {"uid": self.before.uid, "resourceVersion": str(self.before.version)}
         if not self.subresource:
             return {"metadata": {**meta, "finalizers": list(self.after.finalizers)}}
         status: Json = {"reservedFor": msgspec.to_builtins(list(self.after.consumers)) or None}
         if self.deallocates:
-            # What drivers have reported is valid only for allocated devices.
+            # The API server accepts `status.devices` only while those devices are allocated.
             status.update(allocation=None, devices=None)
         return {"metadata": meta, "status": status}
 
@@ -40,9 +42,9 @@ class Repair(msgspec.Struct, frozen=True, kw_only=True):
 def plan_repair(
     situation: ClaimSnapshot, due: Collection[Key], now: float, *, release_idle: bool
 ) -> Repair | None:
-    """Repairs those of the `due` findings that still hold and can be repaired safely."""
+    """Plan the repair of those `due` findings that still hold and are safe to repair, or return None."""
     claim, findings = situation.claim, diagnose(situation, now)
-    if repair := _of_reservations(situation, findings, due):
+    if repair := _repair_reservations(situation, findings, due):
         return repair
     unused = (Reason.PINNED, Reason.STUCK_DELETING, *([Reason.IDLE] if release_idle else []))
     for finding in findings:
@@ -53,17 +55,18 @@ def plan_repair(
 
 
 def plan_unprotect(claim: Claim) -> Repair | None:
-    """The write that follows a deallocation, since a status write cannot touch finalizers.
+    """Plan the removal of the finalizer after a deallocation. A status patch cannot remove it.
 
-    Left on, the finalizer would block a later deletion: the controller manager of 1.32 never notices one.
+    If it stayed, it would block a later deletion, which kube-controller-manager 1.32 never notices.
     """
     after = reservations.unprotect(claim)
     return Repair(before=claim, after=after, findings=()) if after != claim else None
 
 
-def _of_reservations(
+def _repair_reservations(
     situation: ClaimSnapshot, findings: list[Finding], due: Collection[Key]
 ) -> Repair | None:
+    """Remove stale reservations, add missing ones, and deallocate if none is left."""
     claim, repaired, freed = situation.claim, [], set()
     for finding in findings:
         if finding.reason is Reason.STALE and finding.consumer and finding.key in due:
@@ -72,7 +75,7 @@ def _of_reservations(
             freed.add(finding.consumer.uid)
     emptied = bool(repaired) and not reservations.in_use(claim)
     for finding in findings:
-        # A pod that only a stale entry was covering gets its own at once, due or not.
+        # If only the stale entry kept this pod's devices allocated, reserve for the pod now, due or not.
         if (
             finding.reason is Reason.MISSING
             and finding.consumer

@@ -1,4 +1,4 @@
-"""The record of a ResourceClaimReport: one namespace's findings."""
+"""Reads and builds the ResourceClaimReport, which lists one namespace's findings."""
 
 from collections.abc import Collection
 
@@ -13,6 +13,8 @@ MAX_ENTRIES = 500
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False, order=True):
+    """All of one claim's findings with one reason."""
+
     claim: str = ""
     reason: str = ""
     message: str = ""

@@ -1,4 +1,4 @@
-"""Questions about one claim, and the changes that can be made to it. A change returns a new record."""
+"""Checks and changes a claim's reservations and allocation. Each change returns a new Claim."""
 
 from msgspec.structs import replace
 
@@ -22,18 +22,21 @@ def owned_by(claim: Claim, pod: Pod) -> bool:
 
 
 def names(pod: Pod, claim: Claim) -> bool:
-    """Directly, or through the claim that was made for it from a template."""
+    """Check whether the pod refers to the claim, by name or through a ResourceClaimTemplate."""
     return pod.namespace == claim.namespace and any(entry.name == claim.name for entry in pod.claims)
 
 
 def wrongly_owned(claim: Claim, pod: Pod) -> bool:
-    """Kubernetes lets a pod use a template's claim only if the pod is its controller."""
+    """Check whether the claim was made for the pod from a template but is not controlled by it.
+
+    Kubernetes does not let the pod use such a claim.
+    """
     generated = any(entry.template and entry.name == claim.name for entry in pod.claims)
     return generated and not owned_by(claim, pod)
 
 
 def done(pod: Pod) -> bool:
-    """Nothing in it runs or ever will. This is the controller manager's own test, so the two agree."""
+    """Check whether the pod will never run again, by the same test as kube-controller-manager."""
     return pod.finished or bool(pod.deleted_at and not pod.node)
 
 
@@ -54,8 +57,8 @@ def available_on(claim: Claim, node: Node) -> bool:
 
 
 def reserve(claim: Claim, pod: Pod) -> Claim:
-    """Unchanged if the pod has its reservation already, or if the API server would refuse one."""
-    # The list is keyed by UID alone.
+    """Add the pod's reservation, unless it has one or the API server would refuse it."""
+    # `status.reservedFor` is keyed by UID alone.
     taken = any(consumer.uid == pod.uid for consumer in claim.consumers)
     if taken or not claim.allocated or claim.deleting or fully_reserved(claim):
         return claim
@@ -67,12 +70,12 @@ def unreserve(claim: Claim, consumer: Consumer) -> Claim:
 
 
 def deallocate(claim: Claim) -> Claim:
-    """Unchanged while anyone holds a reservation."""
+    """Clear the allocation, unless the claim has a reservation."""
     return claim if in_use(claim) else replace(claim, allocated=False, devices=(), reach=None)
 
 
 def unprotect(claim: Claim) -> Claim:
-    """Unchanged while there are devices to protect. Other finalizers stay."""
+    """Remove the delete-protection finalizer, unless the claim is allocated. Other finalizers stay."""
     if claim.allocated:
         return claim
     return replace(claim, finalizers=tuple(name for name in claim.finalizers if name != DELETE_PROTECTION))

@@ -1,4 +1,4 @@
-"""A claim with the pods and nodes that bear on it."""
+"""Collects a claim and its related pods and nodes into one value, on which all decisions are made."""
 
 from collections.abc import Iterable, Mapping
 
@@ -12,13 +12,16 @@ from sidestep.model.store import Store
 
 
 class ClaimSnapshot(msgspec.Struct, frozen=True, kw_only=True):
+    """A claim with its related pods and nodes at one moment."""
+
     claim: Claim
     # By name: the pods that name the claim, own it, or have the name of one of its consumers.
     pods: Mapping[str, Pod] = {}
-    # The existing nodes on which its devices are available. None if that is all, or if it is not known.
+    # The existing nodes on which its devices are available. None means every node, or not known.
     nodes: frozenset[str] | None = None
 
     def holder(self, consumer: Consumer) -> Pod | None:
+        """Return the pod that a reservation is for, or None if no pod has that name and UID."""
         pod = self.pods.get(consumer.name)
         return pod if pod and consumer_of(pod) == consumer else None
 
@@ -41,7 +44,7 @@ class ClaimSnapshot(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def mentioned(claim: Claim) -> set[str]:
-    """The names of the pods to which the claim itself points."""
+    """Return the names of the pods in the claim's `status.reservedFor` and its controller reference."""
     found = {consumer.name for consumer in claim.consumers if consumer.is_pod}
     if claim.controller and claim.controller.is_a("", "Pod"):
         found.add(claim.controller.name)
@@ -49,19 +52,25 @@ def mentioned(claim: Claim) -> set[str]:
 
 
 def situation_of(claim: Claim, store: Store) -> ClaimSnapshot:
+    """Return the claim's snapshot from the Store."""
     held = filter(None, (store.pods.named(claim.namespace, name) for name in mentioned(claim)))
     return situation_among(claim, (*store.pods_by_claim[claim.namespace, claim.name], *held), store)
 
 
 def situation_among(claim: Claim, pods: Iterable[Pod], store: Store) -> ClaimSnapshot:
-    """`pods` are of the claim's namespace, and stand in for the Store's."""
+    """Return the claim's snapshot with `pods`, from its namespace, in place of the Store's pods."""
     wanted = mentioned(claim)
     relevant = {pod.name: pod for pod in pods if pod.name in wanted or names(pod, claim)}
-    return ClaimSnapshot(claim=claim, pods=dict(sorted(relevant.items())), nodes=_nodes(claim, store))
+    return ClaimSnapshot(
+        claim=claim, pods=dict(sorted(relevant.items())), nodes=_nodes_with_devices(claim, store)
+    )
 
 
 def named_nodes(claim: Claim) -> list[str]:
-    """The only nodes that the allocation could match, if it says so by name, as for local devices."""
+    """Return the nodes that the allocation's selector lists by name, as it does for node-local devices.
+
+    Return none if any term selects by label instead.
+    """
     found: list[str] = []
     for term in claim.reach or ():
         pin = next((r for r in term.fields if r.key == NAME_FIELD and r.operator == "In"), None)
@@ -71,7 +80,7 @@ def named_nodes(claim: Claim) -> list[str]:
     return found
 
 
-def _nodes(claim: Claim, store: Store) -> frozenset[str] | None:
+def _nodes_with_devices(claim: Claim, store: Store) -> frozenset[str] | None:
     if claim.reach is None:
         return None
     if named := named_nodes(claim):

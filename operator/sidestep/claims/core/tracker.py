@@ -1,4 +1,4 @@
-"""When a finding is due, and when to stop repairing it."""
+"""Times how long findings have lasted, and stops repairs that something keeps undoing."""
 
 from collections.abc import Hashable, Iterable
 
@@ -13,43 +13,50 @@ MAX_CONFLICTS = 5
 
 
 class FindingTracker:
-    """Claims are known by UID. A finding's clock starts again whenever it has been absent."""
+    """Tracks findings and past repairs by claim UID.
+
+    A finding that goes away and returns is timed from zero.
+    """
 
     def __init__(self) -> None:
-        self._since: dict[str, dict[Key, float]] = {}
+        self._first_seen: dict[str, dict[Key, float]] = {}
         self._conflicts: dict[str, int] = {}
-        self._made: LRUCache[Hashable, list[float]] = LRUCache(maxsize=20_000)
+        self._repair_times: LRUCache[Hashable, list[float]] = LRUCache(maxsize=20_000)
 
     def observe(self, claim: str, findings: Iterable[Finding], now: float) -> dict[Key, float]:
-        """Takes all of the claim's findings, and returns the age of each."""
-        known = self._since.pop(claim, {})
+        """Record all of the claim's current findings, and return the age of each in seconds."""
+        known = self._first_seen.pop(claim, {})
         since = {finding.key: known.get(finding.key, now) for finding in findings}
         if since:
-            self._since[claim] = since
+            self._first_seen[claim] = since
         return {key: now - start for key, start in since.items()}
 
     def forget(self, claim: str) -> None:
-        self._since.pop(claim, None)
+        self._first_seen.pop(claim, None)
         self._conflicts.pop(claim, None)
 
     def conflicted(self, claim: str) -> None:
-        """Someone else is at work on a claim that keeps changing, and gets another turn."""
+        """Count a write conflict.
+
+        After several, the findings are timed from zero, to give the other writer time to finish.
+        """
         self._conflicts[claim] = self._conflicts.get(claim, 0) + 1
         if self._conflicts[claim] >= MAX_CONFLICTS:
             self.forget(claim)
 
     def repaired(self, repair: Repair, now: float) -> None:
+        """Record a repair, so that `contested` can tell if it is undone."""
         self._conflicts.pop(repair.before.uid, None)
         for finding in repair.findings:
-            self._since.get(repair.before.uid, {}).pop(finding.key, None)
-            attempt = _attempt(repair, finding)
-            self._made[attempt] = [*self._made.get(attempt, ()), now][-MAX_REPEATS:]
+            self._first_seen.get(repair.before.uid, {}).pop(finding.key, None)
+            attempt = _repair_key(repair, finding)
+            self._repair_times[attempt] = [*self._repair_times.get(attempt, ()), now][-MAX_REPEATS:]
 
     def contested(self, repair: Repair, now: float) -> dict[Key, str]:
-        """The parts of the repair that something has undone before, each with the words for that."""
+        """Return the findings whose repair has been undone too often, each with an explanation."""
         found = {}
         for finding in repair.findings:
-            times = self._made.get(_attempt(repair, finding), [])
+            times = self._repair_times.get(_repair_key(repair, finding), [])
             if times and finding.reason is Reason.STALE:
                 # While a claim stays allocated, the controller manager reserves it again for a finished pod.
                 found[finding.key] = (
@@ -61,6 +68,9 @@ class FindingTracker:
         return found
 
 
-def _attempt(repair: Repair, finding: Finding) -> Hashable:
-    """It is a new attempt once the finished pod has gone, or once the allocation can go too."""
+def _repair_key(repair: Repair, finding: Finding) -> Hashable:
+    """Identify repeats of a repair.
+
+    It counts as a different repair once the finished pod is deleted, or once it also deallocates.
+    """
     return repair.before.uid, finding, repair.deallocates
