@@ -3,6 +3,7 @@ import re
 
 from scripts import ROOT
 from sidestep.claims.core.findings import Reason
+from sidestep.claims.core.messages import EventReason
 
 SOURCE = ROOT / "operator/sidestep"
 # These hand (reason, message) pairs to a handler.
@@ -15,7 +16,7 @@ def words(node):
 
 
 def reasons_in_the_code():
-    found = set(Reason)
+    found = {*Reason, *EventReason}
     for path in (*SOURCE.glob("*/controller/*.py"), *SOURCE.glob("app/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and getattr(node.func, "attr", "").lstrip("_") == "event":

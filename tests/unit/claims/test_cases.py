@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+from prometheus_client import REGISTRY
+
+from sidestep.claims.controller import metrics
+from sidestep.claims.controller.cases import Cases
+from sidestep.claims.core.findings import REPAIRABLE, Reason
+from sidestep.kube.resources import Resource
+from sidestep.model.store import Store
+from tests.support.clock import FakeClock
+from tests.unit.claims.records import GHOST, claim
+
+
+def test_a_finding_is_due_once_it_has_lasted_a_minute():
+    clock, store, events = FakeClock(), Store(), []
+
+    async def no_owners(namespace, ref):
+        return ()
+
+    runtime = SimpleNamespace(
+        store=store,
+        clock=clock,
+        owners=SimpleNamespace(chain=no_owners),
+        writer=SimpleNamespace(
+            event=lambda about, namespace, reason, message, warning: events.append(reason)
+        ),
+    )
+    cases = Cases(runtime, Resource("resource.k8s.io", "v1", "resourceclaims", "ResourceClaim"), print)
+    store.claims.put(claim(GHOST, annotations={"sidestep.dev/resource-claims": "enforce"}))
+
+    def after(seconds):
+        clock.elapsed = seconds
+        return clock.run(cases.judge("ns", "gpu"))
+
+    assert not after(0).due
+    assert (after(59).again, events) == (1, [])
+    assert (after(60).due, events) == ({(Reason.STALE, GHOST)}, ["StaleReservation"])
+    cases.close_all()
+    assert not after(61).due
+
+
+def test_every_series_exists_before_its_first_increment():
+    metrics.initialise()
+    series = [
+        *(("sidestep_claim_findings", {"reason": reason}) for reason in Reason),
+        *(("sidestep_claim_repairs_total", {"reason": reason}) for reason in REPAIRABLE),
+        *(
+            ("sidestep_claim_repairs_abandoned_total", {"cause": cause})
+            for cause in ("overturned", "conflict")
+        ),
+    ]
+    assert {REGISTRY.get_sample_value(*one) for one in series} == {0}
