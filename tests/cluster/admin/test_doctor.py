@@ -49,6 +49,15 @@ def test_a_healthy_installation_and_each_way_to_break_its_webhook(world, kube):
     assert found["leader"].startswith("error")
 
 
+def test_the_mode_is_shown_with_what_sets_it(world, kube):
+    assert "Enforce, for the workloads that opt in" in world.cli("doctor").stdout
+    kube.create(build.policy(mode="Observe"))
+    assert complaints(world)["mode"] == "warning: at most Observe, set by the policy default"
+    kube.delete("SidestepPolicy", "default")
+    world.operator("--mode=observe", webhook=False)
+    assert complaints(world)["mode"] == "warning: at most Observe, set by --mode"
+
+
 def test_a_pause_an_invalid_policy_and_karpenter(world, kube):
     pools = {
         "group": "karpenter.sh",

@@ -1,8 +1,8 @@
-"""Checks of the webhooks. They fail open, so nothing else shows that they are not being called."""
+"""Checks of the admission webhooks. With failurePolicy Ignore, nothing else shows that one is broken."""
 
 import base64
-import time
 
+from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
 from sidestep.kube import webhooks
 from sidestep.kube.resources import NAMESPACES, PODS, SECRETS
@@ -25,6 +25,7 @@ def _sees(hook: Json, labels: dict[str, str]) -> bool:
 
 
 async def configurations(site: Site) -> Finding:
+    """Check that both webhooks are registered, fail open, and skip kube-system and Sidestep's namespace."""
     hooks = await _hooks(site)
     for hook in hooks:
         if hook["failurePolicy"] != "Ignore":
@@ -38,17 +39,18 @@ async def configurations(site: Site) -> Finding:
         return warning("none: only pods with a scheduling gate are steered, and quota is not checked")
     expected = {hook["name"] for _, hook in webhooks.definitions(site.namespace).values()}
     if missing := expected - {hook["name"] for hook in hooks}:
-        return warning(f"{', '.join(missing)} is missing; apply the manifests again")
+        return warning(f"{', '.join(missing)} is missing; {await advice.restore_manifests(site)}")
     return ok("both are registered, and fail open")
 
 
 async def certificate(site: Site) -> Finding | None:
+    """Check that the serving certificate is valid, names the Service, and is trusted by each caBundle."""
     if not (hooks := await _hooks(site)):
         return None
     secret = await site.client.get(SECRETS, site.namespace, SECRET)
     if not (ring := parse_keyring(secret)):
         return error(f"the Secret {site.namespace}/{SECRET} is missing, or holds no certificate with its key")
-    left, until = ring.current.expires_at - time.time(), format_time(ring.current.expires_at)
+    left, until = ring.current.expires_at - site.client.clock.now(), format_time(ring.current.expires_at)
     if left <= 0:
         return error(f"expired at {until}")
     signers = (secret_file(secret, "ca.crt").strip(), ring.current.certificate.strip())
@@ -66,7 +68,7 @@ async def certificate(site: Site) -> Finding | None:
 
 
 async def reached(site: Site) -> Finding | None:
-    """Creates a pod as a dry run, and sees whether the webhook has answered."""
+    """Check that the API server reaches the webhook, by creating a pod as a dry run."""
     hook = next((hook for hook in await _hooks(site) if hook["name"].startswith("steer.")), None)
     if hook is None:
         return None
@@ -84,7 +86,7 @@ async def reached(site: Site) -> Finding | None:
     return ok(f"the API server reaches the webhook{limits}")
 
 
-# Made to pass the restricted Pod Security level, and quotas that insist on limits.
+# The dry-run pod must pass the restricted Pod Security level, and ResourceQuotas that require limits.
 _SMALL = {"cpu": "10m", "memory": "16Mi"}
 _CONTAINER = {
     "name": "probe",

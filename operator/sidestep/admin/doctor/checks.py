@@ -1,4 +1,4 @@
-"""The checks of `sidestep doctor`. None of them changes anything."""
+"""Lists the checks of `sidestep doctor`, and runs them in order."""
 
 import contextlib
 
@@ -18,6 +18,7 @@ _CHECKS: dict[str, Check] = {
     "admission": admission.reached,
     "gates": operator.gates,
     "pause": settings.paused,
+    "mode": settings.mode,
     "policies": settings.policies,
     "dra": settings.dra,
     "karpenter": settings.karpenter,
@@ -25,9 +26,9 @@ _CHECKS: dict[str, Check] = {
 
 
 async def examine(site: Site) -> dict[str, Finding]:
-    """By the name of the check. Checks that do not apply are left out."""
-    await site.client.groups()  # A cluster that does not answer is one error, not one for each check.
-    with contextlib.suppress(ApiError):  # The check of the webhooks reports it.
+    """Run every check, and return the findings by check name. Checks that do not apply are left out."""
+    await site.client.groups()  # If the cluster does not answer, fail once here and not in every check.
+    with contextlib.suppress(ApiError):  # The `webhooks` check reports this error.
         if home := webhooks.installed_in(await webhooks.configurations(site.client)):
             site = site._replace(namespace=home)
     findings = {}

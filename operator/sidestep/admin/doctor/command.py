@@ -1,4 +1,4 @@
-"""`sidestep doctor`"""
+"""`sidestep doctor` prints the findings of its checks, and fails if one is an error."""
 
 import click
 from rich.text import Text

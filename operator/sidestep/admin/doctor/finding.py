@@ -1,4 +1,4 @@
-"""What a check is given, and what it answers."""
+"""The argument and the result of a `sidestep doctor` check."""
 
 from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
@@ -9,19 +9,24 @@ from sidestep.model.store import Store
 
 
 class Site(NamedTuple):
+    """The installation that is being checked."""
+
     client: Client
-    # Sidestep's own.
+    # The namespace in which Sidestep is installed.
     namespace: str
-    # Where a pod is tried out.
+    # The namespace in which the dry-run pod is created.
     probe_namespace: str
 
     async def policies(self) -> Store:
+        """Return a Store that holds the cluster's SidestepPolicies."""
         store = Store()
         await sources.fill(self.client, store, [sources.POLICIES])
         return store
 
 
 class Finding(NamedTuple):
+    """The result of one check. Only an error makes the command fail."""
+
     status: Literal["ok", "warning", "error"]
     detail: str
 

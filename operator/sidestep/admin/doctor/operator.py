@@ -1,9 +1,9 @@
-"""Checks that the operator runs, and may do its work."""
+"""Checks that the operator runs, has a leader and has the RBAC permissions that it needs."""
 
-import time
 from collections.abc import Sequence
 
 from sidestep.admin import removal
+from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
 from sidestep.kube import lease, resources
 from sidestep.kube.resources import Resource
@@ -12,7 +12,7 @@ from sidestep.steering.core.gates import MAX_DELAY
 
 _NAME = "sidestep"
 _REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews", "SubjectAccessReview", False)
-# One right from each part of the shipped roles, as verb, resource and subresource.
+# A sample of the permissions in the shipped RBAC roles, as verb, resource and subresource.
 _NEEDED = (
     ("watch", resources.PODS, ""),
     ("watch", resources.NODES, ""),
@@ -45,6 +45,7 @@ async def replicas(site: Site) -> Finding:
 
 
 def _trouble(pod: Json) -> str:
+    """Return why an operator pod is not ready, or an empty string."""
     for container in pod["status"].get("containerStatuses") or ():
         if waiting := container["state"].get("waiting"):
             return f"{waiting.get('reason')} with the image {container['image']}"
@@ -59,6 +60,7 @@ async def leader(site: Site) -> Finding:
 
 
 async def rights(site: Site) -> Finding | None:
+    """Check the ServiceAccount's main permissions with SubjectAccessReviews."""
     if not await site.client.get(
         Resource("", "v1", "serviceaccounts", "ServiceAccount"), site.namespace, _NAME
     ):
@@ -69,11 +71,12 @@ async def rights(site: Site) -> Finding | None:
         if not await _may(site, verb, resource, subresource)
     ]
     if missing:
-        return error(f"the ServiceAccount may not {', '.join(missing)}; apply the manifests again")
-    if (await site.policies()).defaults.match_by_label and not await _may(site, "patch", resources.NODES, ""):
         return error(
-            "nodeMatch is Label, but the ServiceAccount may not patch nodes; add the node-label role"
+            f"the ServiceAccount may not {', '.join(missing)}; {await advice.restore_manifests(site)}"
         )
+    if (await site.policies()).defaults.match_by_label and not await _may(site, "patch", resources.NODES, ""):
+        remedy = await advice.allow_node_labels(site)
+        return error(f"nodeMatch is Label, but the ServiceAccount may not patch nodes; {remedy}")
     return ok("the ServiceAccount has the main ones")
 
 
@@ -88,15 +91,18 @@ async def _may(site: Site, verb: str, resource: Resource, subresource: str) -> b
 async def gates(site: Site) -> Finding | None:
     if not (pods := await removal.gated_pods(site.client)):
         return None
-    return judge_gates(pods, time.time(), leading=bool(await lease.leader(site.client, site.namespace)))
+    return judge_gates(
+        pods, site.client.clock.now(), leading=bool(await lease.leader(site.client, site.namespace))
+    )
 
 
 def judge_gates(pods: Sequence[removal.Trace], now: float, *, leading: bool) -> Finding:
+    """Return an error if gated pods have no operator to release them, or have waited too long."""
     oldest = min(pods, key=lambda pod: pod.created_at)
     detail = f"{len(pods)} pod(s) wait at a Sidestep gate, such as {oldest.namespace}/{oldest.name}"
     if not leading:
         return error(f"{detail}; start the operator, or release them with `sidestep uninstall`")
-    # The extra minute is for this machine's clock.
+    # The extra minute allows for skew between this machine's clock and the cluster's.
     if now - oldest.created_at > MAX_DELAY + 60:
         return error(
             f"{detail}, for longer than any back-off; if --watch-namespace or --ignore-namespace leaves "

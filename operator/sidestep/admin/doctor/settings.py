@@ -1,12 +1,14 @@
-"""Checks of the cluster, and of what its admin has set."""
+"""Checks of the cluster's version and APIs, and of the pause, mode and policies that its admin has set."""
 
 import math
 import re
-import time
 from pathlib import Path
 
+from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
+from sidestep.kube import lease
 from sidestep.kube.pause import paused_until
+from sidestep.model.modes import Mode
 from sidestep.model.names import API_VERSION
 from sidestep.model.times import format_time
 
@@ -23,20 +25,32 @@ async def version(site: Site) -> Finding:
 
 async def crds(site: Site) -> Finding:
     package = Path(__file__).parents[2]
-    # A wheel carries them inside the package, each in a file named for its plural.
+    # A wheel has the CRDs inside the package, and a checkout at its root. Each file is named for its plural.
     shipped = sorted([*package.glob("crds/*.yaml")] or package.parents[1].glob("crds/*.yaml"))
     served = {resource.plural for resource in await site.client.discover(API_VERSION)}
     if missing := [file.stem for file in shipped if file.stem not in served]:
-        return error(f"missing: {', '.join(missing)}; install them with `kubectl apply -f crds/`")
+        return error(f"missing: {', '.join(missing)}; {await advice.restore_crds(site, sorted(served))}")
     return ok(f"all {len(shipped)} are served")
 
 
 async def paused(site: Site) -> Finding:
     until = await paused_until(site.client, site.namespace)
-    if until <= time.time():
+    if until <= site.client.clock.now():
         return ok("not paused")
     end = "`sidestep resume`" if until == math.inf else format_time(until)
     return warning(f"paused until {end}: Sidestep only observes")
+
+
+async def mode(site: Site) -> Finding:
+    """Report the strongest mode that the pause, the operator's --mode and the default policy all allow."""
+    store = await site.policies()
+    store.paused_until = await paused_until(site.client, site.namespace)
+    if leader := await lease.leader(site.client, site.namespace):
+        store.mode = leader.remit.mode
+    strongest, source = store.ceiling(site.client.clock.now())
+    if strongest == Mode.ENFORCE:
+        return ok(f"{strongest}, for the workloads that opt in")
+    return warning(f"at most {strongest}, set by {source}")
 
 
 async def policies(site: Site) -> Finding:
