@@ -1,4 +1,4 @@
-"""Finds and removes what Sidestep has left on other people's objects."""
+"""Finds and removes the scheduling gates and labels that Sidestep has put on pods and nodes."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -29,7 +29,7 @@ _MAX_PASSES = 10
 
 
 class Trace(NamedTuple):
-    """One object, and the patch that takes us out of it."""
+    """An object that carries a Sidestep gate or label, and the merge patch that removes it."""
 
     resource: Resource
     namespace: str
@@ -49,13 +49,15 @@ def named(kind: str, namespace: str, name: str) -> str:
 
 
 async def gated_pods(client: Client) -> list[Trace]:
+    """Return the pods that wait at one of Sidestep's scheduling gates."""
     found = []
-    # A gated pod is never bound.
+    # A gated pod has no node yet, so only unscheduled pods are listed.
     async for pod in _each(client, PODS, fields="spec.nodeName="):
         meta, gates = pod["metadata"], pod["spec"].get("schedulingGates") or []
         ours = [gate["name"] for gate in gates if gate["name"] in OUR_GATES]
         if ours and not meta.get("deletionTimestamp"):
-            # The version keeps us from bringing back a gate that its owner has just removed.
+            # The patch replaces the whole list. Without the resourceVersion, it could bring back a gate that
+            # another controller has just removed.
             patch = {
                 "metadata": {"resourceVersion": meta["resourceVersion"]},
                 "spec": {"schedulingGates": [gate for gate in gates if gate["name"] not in OUR_GATES]},
@@ -78,7 +80,10 @@ async def all_traces(client: Client) -> list[Trace]:
 
 
 async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
-    """What was removed, and what could not be. One refusal does not stop the rest."""
+    """Remove every gate and label. Return what was removed, and a message for each failure.
+
+    One failure does not stop the rest.
+    """
     removed: list[Trace] = []
     refused: dict[str, str] = {}
     slots = asyncio.Semaphore(8)
@@ -89,7 +94,7 @@ async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
                 await client.patch(trace.resource, trace.namespace, trace.name, trace.patch)
             removed.append(trace)
         except ApiError as error:
-            if not error.overtaken:  # After a lost race, the next pass finds it again.
+            if not error.overtaken:  # After a conflict, the next pass tries again.
                 refused[str(trace)] = f"cannot remove {trace}: {error}"
 
     for _ in range(_MAX_PASSES):
@@ -100,7 +105,7 @@ async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
 
 
 async def gated_templates(client: Client) -> tuple[list[str], list[str]]:
-    """The objects whose future pods would carry our gate, and why any kind could not be searched."""
+    """Return the objects whose new pods would carry a Sidestep gate, and a message for each failed search."""
     found, problems = [], []
     for resource in _WITH_TEMPLATES:
         try:
@@ -116,7 +121,7 @@ async def gated_templates(client: Client) -> tuple[list[str], list[str]]:
 
 
 def _makes_pods(resource: Resource, body: Json) -> bool:
-    """Leaves out finished Jobs, and the copies that a Deployment keeps of its templates."""
+    """Return False for a finished Job, and for a ReplicaSet whose template is a copy of its Deployment's."""
     if resource == resources.REPLICA_SETS:
         return (_controller(body) or ("", ""))[0] != "Deployment"
     if resource == resources.JOBS:
@@ -126,7 +131,7 @@ def _makes_pods(resource: Resource, body: Json) -> bool:
 
 
 def _has_gate(root: object) -> bool:
-    """Looks at any depth, since each kind keeps its templates somewhere else."""
+    """Search for a Sidestep gate at any depth, since each kind keeps its pod templates in another field."""
     pending = [root]
     while pending:
         if isinstance(value := pending.pop(), dict):

@@ -1,4 +1,4 @@
-"""`sidestep resume`"""
+"""`sidestep resume` ends a pause."""
 
 import click
 

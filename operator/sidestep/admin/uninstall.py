@@ -1,6 +1,5 @@
-"""`sidestep uninstall`"""
+"""`sidestep uninstall` removes what deleting Sidestep's manifests would leave behind."""
 
-import asyncio
 from collections.abc import Awaitable
 
 import click
@@ -13,7 +12,8 @@ from sidestep.kube.client import ApiError, Client
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import STEER_GATE
 
-# The operator reads the pause every second, and API servers drop a webhook about as fast.
+# How long to wait before removing gates and labels, so that nothing adds them back. The operator reads the
+# pause every second, and API servers stop calling a deleted webhook about as fast.
 _SETTLE_SECONDS = 2
 
 
@@ -41,7 +41,7 @@ async def command(client: Client, *, namespace: str, dry_run: bool) -> None:
         if dry_run or await _attempt(client.delete(resource, "", webhooks.NAME), f"remove {name}", problems):
             say(f"{verb} {name}")
     if (running or configurations) and not dry_run:
-        await asyncio.sleep(_SETTLE_SECONDS)
+        await client.clock.sleep(_SETTLE_SECONDS)
     traces, refused = (await removal.all_traces(client), []) if dry_run else await removal.sweep(client)
     problems += refused
     for trace in traces:
@@ -56,7 +56,10 @@ async def command(client: Client, *, namespace: str, dry_run: bool) -> None:
 
 
 async def _attempt(call: Awaitable[object], what: str, problems: list[str]) -> bool:
-    """A refusal must not keep the pods at their gates."""
+    """Await an API call, and return False and add to `problems` if it fails.
+
+    The uninstall goes on after a failure, so that gated pods are still released.
+    """
     try:
         await call
     except ApiError as error:
@@ -66,8 +69,9 @@ async def _attempt(call: Awaitable[object], what: str, problems: list[str]) -> b
 
 
 async def _list_templates(client: Client, traces: list[removal.Trace]) -> list[str]:
+    """Print the objects whose pod templates carry a Sidestep gate, and return the searches that failed."""
     templates, problems = await removal.gated_templates(client)
-    # Other kinds cannot be searched, but their pods give them away.
+    # The templates of other kinds are not searched, so such an owner is found through its gated pods.
     templates += sorted(
         {
             removal.named(trace.owner[0], trace.namespace, trace.owner[1])

@@ -1,4 +1,4 @@
-"""The entry point. Every failure ends as one line on standard error."""
+"""The `sidestep` command: finds the subcommand, and turns a failure into one line and an exit status."""
 
 import importlib
 import os

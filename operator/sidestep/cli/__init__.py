@@ -1,1 +1,1 @@
-"""The `sidestep` command."""
+"""The flags and output helpers that the commands share."""

@@ -9,9 +9,10 @@ from sidestep.model.store import Store
 
 
 async def operator_notes(client: Client, own_namespace: str, store: Store, about: str = "") -> list[str]:
-    """Says if no operator is at work, at all or in the namespace `about`.
+    """Return a warning if no operator is leading, or if it does not watch the namespace `about`.
 
-    It also reads the pause and `--mode` into the Store. Tenants may not see any of that.
+    This also copies the pause and the operator's `--mode` into the Store. A user who may not read the
+    Leases gets neither, and no error.
     """
     with contextlib.suppress(ApiError):
         store.paused_until = await paused_until(client, own_namespace)

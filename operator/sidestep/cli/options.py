@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 def dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[str, ...] | None) -> object:
+    """Refuse a flag's value unless it can name a namespace or a Service."""
     for name in (value,) if isinstance(value, str) else value or ():
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
             raise click.BadParameter(f"{name[:80]!r} is not the name of a Service or a namespace")
@@ -34,6 +35,7 @@ all_namespaces = click.option("-A", "--all-namespaces", is_flag=True, help="Look
 
 
 def own_namespace(*flags: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Return the flag for the namespace in which Sidestep is installed: `-n`, unless `flags` are given."""
     return click.option(
         *(flags or ("-n", "--namespace")),
         envvar="SIDESTEP_NAMESPACE",
@@ -45,6 +47,7 @@ def own_namespace(*flags: str) -> Callable[[Callable[..., T]], Callable[..., T]]
 
 
 def output(*extra: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Return the `-o` flag, which takes the usual formats and these extra ones."""
     formats = click.Choice(["table", "wide", "json", "yaml", *extra])
     return click.option("-o", "--output", type=formats, default="table", help="The output format.")
 
@@ -64,11 +67,13 @@ def with_client(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
 
 
 def scope(client: Client, namespace: str | None, all_namespaces: bool = False) -> str:
-    """The namespace to look in; empty for all."""
+    """Return the namespace that a command looks in, or an empty string for all namespaces."""
     return "" if all_namespaces else namespace or client.credentials.namespace
 
 
 class Duration(click.ParamType[float]):
+    """A flag's value such as `90s` or `2h`, converted to seconds."""
+
     name = "duration"
 
     def __init__(self, minimum: float = 1) -> None:

@@ -1,4 +1,4 @@
-"""Tables, JSON and YAML. Whatever came from the cluster is printed as text and nothing more."""
+"""Prints tables, JSON and YAML. Markup and escape sequences in text from the cluster have no effect."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ _WIDEST_PROSE = 110
 
 
 def console() -> Console:
-    """In a pipe there is no colour, and no line is wrapped."""
+    """Return a console for standard output. In a pipe it uses no colour and wraps no line."""
     plain = Console(markup=False, highlight=False, emoji=False)
     return (
         plain if plain.is_terminal else Console(markup=False, highlight=False, emoji=False, width=_UNLIMITED)
@@ -36,7 +36,7 @@ def make_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> 
 
 
 def fits(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> bool:
-    """Whether the table can be printed without folding a cell."""
+    """Check whether the table fits the terminal's width without wrapping a cell."""
     return Console(width=_UNLIMITED).measure(make_table(headers, rows)).maximum <= console().width
 
 
@@ -48,7 +48,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) ->
 
 
 def print_data(data: object, output: str) -> bool:
-    """Prints `data` if `output` is json or yaml, and says whether it did."""
+    """Print `data` and return True if `output` is json or yaml. Otherwise return False."""
     if output == "json":
         click.echo(json.dumps(data, indent=2))
     elif output == "yaml":
@@ -57,11 +57,12 @@ def print_data(data: object, output: str) -> bool:
 
 
 def say(text: str, *, err: bool = False) -> None:
+    """Print one line, with its control characters made harmless."""
     click.echo(printable(text), err=err)
 
 
 def say_wrapped(text: str, *, indent: str = "", hanging: str = "", err: bool = False) -> None:
-    """In a terminal, breaks lines only at spaces, so that names can still be copied."""
+    """Print a paragraph. In a terminal it is wrapped, but only at spaces, so that names can be copied."""
     terminal = Console(stderr=err).is_terminal
     for line in textwrap.wrap(
         printable(text),

@@ -1,1 +1,1 @@
-"""A real control plane on loopback, with simulated kubelets."""
+"""The lab: a real Kubernetes control plane on loopback, with simulated kubelets."""

@@ -1,4 +1,4 @@
-"""A small blocking client for setting the lab up."""
+"""A small blocking client for the lab's API server, signed in as its admin."""
 
 import http.client
 import json
@@ -38,6 +38,7 @@ class LabApi:
         return self.request("POST", resource.path(body["metadata"].get("namespace", "")), body)
 
     def answers(self, path: str) -> bool:
+        """Check whether a GET of the path succeeds."""
         try:
             self.request("GET", path)
         except ApiError:

@@ -16,6 +16,7 @@ NEEDED = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler",
 
 
 def control_plane_binaries(version: str = DEFAULT_VERSION) -> Path:
+    """Return the folder that holds etcd, kubectl and the control plane's binaries of this version."""
     if (folder := os.environ.get(FOLDER_SETTING)) and version == DEFAULT_VERSION:
         if missing := [name for name in NEEDED if not os.access(Path(folder, name), os.X_OK)]:
             raise SidestepError(f"{FOLDER_SETTING}={folder} lacks {', '.join(missing)}")
@@ -30,7 +31,7 @@ def control_plane_binaries(version: str = DEFAULT_VERSION) -> Path:
 
 
 def conda_binaries(name: str, specs: Sequence[str]) -> Path:
-    """The `bin` folder of these conda-forge packages, kept in the user's cache under `name`."""
+    """Return the `bin` folder of these conda-forge packages, installed once in the cache under `name`."""
     if os.name != "posix":
         raise SidestepError(f"the lab does not run on {platform.system()}")
     import fcntl

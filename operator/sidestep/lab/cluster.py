@@ -54,7 +54,7 @@ class Lab:
 
     def install_crds(self) -> None:
         package = Path(__file__).parents[1]
-        # A wheel carries them inside the package; an editable install finds them in the checkout.
+        # A wheel has the CRDs inside the package, and a checkout at its root.
         folder = next(path for path in (package / "crds", package.parents[1] / "crds") if path.is_dir())
         paths = []
         for file in sorted(folder.glob("*.yaml")):

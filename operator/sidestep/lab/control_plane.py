@@ -1,4 +1,4 @@
-"""The real etcd, API server, controller manager and scheduler, on free loopback ports."""
+"""Runs the real etcd, API server, controller manager and scheduler on free loopback ports."""
 
 import base64
 import json
@@ -48,6 +48,7 @@ class ControlPlane:
         self.api = LabApi(self.port, self.certificate, token)
 
     def write_kubeconfig(self, name: str, token: str, port: int | None = None) -> Path:
+        """Write a kubeconfig with this token into the lab's folder, and return its path."""
         authority = base64.b64encode(self.certificate.read_bytes()).decode()
         cluster = {
             "server": f"https://127.0.0.1:{port or self.port}",
@@ -102,7 +103,7 @@ class ControlPlane:
             "--service-account-issuer=https://lab.invalid",
             # A webhook Service is then called through its endpoints, so no packet goes to a cluster IP.
             "--enable-aggregator-routing",
-            # This etcd is too old for it: a watch without a resourceVersion would time out.
+            # This etcd is too old for WatchList: a watch without a resourceVersion would time out.
             "--feature-gates=WatchList=false",
             *self._gates,
             *(["--runtime-config=resource.k8s.io/v1beta1=true"] if self._beta_dra else []),
@@ -111,10 +112,10 @@ class ControlPlane:
         self.processes.wait_for(lambda: self.api.answers("/readyz"), "the API server", *_COMPONENTS[:2])
 
     def restart_api_server(self) -> None:
-        """Its watch cache starts anew, so a watch that has missed anything cannot resume."""
+        """Kill and restart the API server. Its watch cache is lost, so a watch that is behind gets a 410."""
         self.processes.kill("kube-apiserver")
         self.start_api_server()
 
     def _start(self, name: str, *flags: str) -> None:
-        # The user's ETCD_* or proxy variables have no business here.
+        # Only PATH is passed on, since the user's ETCD_* or proxy variables would reconfigure the component.
         self.processes.start(name, [self.binaries / name, *flags], {"PATH": os.environ.get("PATH", "")})

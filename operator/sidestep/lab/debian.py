@@ -12,7 +12,10 @@ from sidestep.model.errors import SidestepError
 
 
 def cached(name: str, fill: Callable[[Path], None]) -> Path:
-    """A folder in the user's cache. `fill` is called once, and a half-filled folder is never seen."""
+    """Return a folder in the user's cache, calling `fill` to fill it if it does not exist yet.
+
+    It is filled under another name and then renamed, so that nobody sees it half filled.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sidestep"
     if not (cache / name).exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -25,14 +28,14 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
 
 
 def debian_packages(name: str, packages: Sequence[str]) -> Path:
-    """The root folder of these packages' files. Their dependencies are not fetched."""
+    """Return the folder into which these packages are unpacked. Their dependencies are not fetched."""
 
     def unpack(root: Path) -> None:
         if not shutil.which("apt-get"):
             raise SidestepError(f"only Debian and Ubuntu can fetch {', '.join(packages)}")
         print(f"Fetching {', '.join(packages)} with apt-get", file=sys.stderr)
         with tempfile.TemporaryDirectory() as work:
-            # Package lists of our own: the machine's may be missing or stale, and are not ours to update.
+            # Use private package lists: the machine's may be missing or stale, and must not be changed.
             Path(work, "lists/partial").mkdir(parents=True)
             apt = ["apt-get", "-qq", f"-oDir::State::Lists={work}/lists", f"-oDir::Cache={work}"]
             run([*apt, "update"], cwd=work)
@@ -44,7 +47,7 @@ def debian_packages(name: str, packages: Sequence[str]) -> Path:
 
 
 def run(command: Sequence[str | Path], cwd: str | Path | None = None) -> str:
-    """Its output, or an error with its last words."""
+    """Run a command and return its standard output. If it fails, raise an error that quotes it."""
     try:
         result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     except OSError as error:

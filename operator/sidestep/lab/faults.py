@@ -96,6 +96,7 @@ FAULTS = {
 
 
 def faulty_status(pod: Json, fault: Fault) -> Json:
+    """Return the status of a pod that the fault keeps from starting."""
     if fault.shape == "rejected":
         message = f"Pod was rejected: {fault.message}"
         return {"phase": "Failed", "reason": fault.reason, "message": message, "startTime": _now()}
@@ -121,6 +122,7 @@ def running_since(pod: Json) -> str | None:
 
 
 def exited_status(pod: Json, code: int) -> Json:
+    """Return the status of a pod whose containers have exited: finished, or in CrashLoopBackOff."""
     ended = {
         "exitCode": code,
         "reason": "Error" if code else "Completed",
@@ -137,6 +139,7 @@ def exited_status(pod: Json, code: int) -> Json:
 
 
 def killed_status(pod: Json) -> Json:
+    """Return the final status that a kubelet gives a pod that is being deleted."""
     if pod["status"].get("phase") == "Running":
         return exited_status(pod, 137)
     return _status(

@@ -5,12 +5,12 @@ from sidestep.lab.api import LabApi
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json
 
-# Also the name of the DeviceClass.
+# The name of the DRA driver, and of its DeviceClass.
 DRIVER = "gpu.example.com"
 
 
 class Gpus:
-    """Installs the DeviceClass, in whichever API version the lab serves."""
+    """Installs a DeviceClass and publishes ResourceSlices, in whichever DRA version the lab serves."""
 
     def __init__(self, api: LabApi) -> None:
         version = next((v for v in DRA_VERSIONS if api.answers(api_root(f"{DRA_GROUP}/{v}"))), None)
@@ -25,17 +25,17 @@ class Gpus:
         api.create(classes, {"metadata": {"name": DRIVER}, "spec": {"selectors": [selector]}})
 
     def add(self, node: str, count: int = 1) -> None:
-        """Gives the node gpu-0, gpu-1 and so on."""
+        """Give a node `count` GPUs, named gpu-0, gpu-1 and so on."""
         self.add_pool(node, count, {"nodeName": node})
 
     def add_pool(self, name: str, count: int, reach: Json) -> None:
-        """`reach` is the slice's nodeName, nodeSelector or allNodes."""
+        """Publish a pool of GPUs. `reach` holds the ResourceSlice's nodeName, nodeSelector or allNodes."""
         devices = [{"name": f"gpu-{n}", **({"basic": {}} if self._flat else {})} for n in range(count)]
         pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
         spec = {"driver": DRIVER, "pool": pool, "devices": devices, **reach}
         self._api.create(self._slices, {"metadata": {"name": f"{name}-gpus"}, "spec": spec})
 
     def claim_spec(self) -> Json:
-        """Asks for one GPU."""
+        """Return the spec of a ResourceClaim for one GPU."""
         wanted = {"deviceClassName": DRIVER}
         return {"devices": {"requests": [{"name": "gpu", **(wanted if self._flat else {"exactly": wanted})}]}}

@@ -15,7 +15,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def write_image(archive: Path, name: str, files: Mapping[str, Path], config: Json) -> Path:
-    """`files` maps paths in the image to files or folders here. Links are followed."""
+    """Write a one-layer image. `files` maps its paths to local files or folders, whose links are followed."""
     with tempfile.TemporaryFile() as layer, tarfile.open(archive, "w") as image:
         with tarfile.open(fileobj=layer, mode="w", dereference=True, format=tarfile.GNU_FORMAT) as content:
             for path, source in files.items():
@@ -43,7 +43,7 @@ def write_image(archive: Path, name: str, files: Mapping[str, Path], config: Jso
 
 
 def _public(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Root owns it and anyone may read it, whatever the umask was."""
+    """Make a tar entry owned by root and readable by all, whatever the umask was."""
     entry.uid = entry.gid = 0
     entry.mode = 0o755 if entry.mode & 0o100 else 0o644
     return entry

@@ -18,7 +18,7 @@ exec unshare --net --mount --pid --uts --fork --kill-child --mount-proc "$@"
 
 
 def run_isolated(command: Sequence[str]) -> int:
-    """Runs `command` with no network but its own. Everything that it starts ends with it."""
+    """Run `command` in new namespaces, cut off from the network. All that it starts ends when it does."""
     if sys.platform != "linux" or os.geteuid() != 0:
         raise SidestepError("real kubelets need Linux and root")
     # A shell stays as PID 1 to reap the shims, which detach from containerd.
@@ -38,6 +38,7 @@ def run_isolated(command: Sequence[str]) -> int:
 
 
 def require_isolation() -> None:
+    """Raise an error unless this process was started by `run_isolated`."""
     mapping = Path("/proc/self/uid_map")
     mapped = mapping.exists() and tuple(mapping.read_text().split()) == _IDS
     if not mapped or any(name.startswith(("eth", "en", "wl")) for _, name in socket.if_nameindex()):

@@ -1,4 +1,4 @@
-"""A scenario: a GPU leaks past every Kubernetes controller, and Sidestep brings it back."""
+"""A scenario in which a GPU stays allocated after its pod is gone, until Sidestep releases it."""
 
 import time
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class LeakedGpu:
         self._gpus = Gpus(lab.api)
 
     def play(self) -> None:
-        """Raises SidestepError unless the GPU both leaks and comes back."""
+        """Run the scenario, and raise SidestepError unless the GPU first leaks and then is released."""
         self._lab.add_node(_NODE)
         self._gpus.add(_NODE)
         self._leak()

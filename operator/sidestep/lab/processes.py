@@ -1,4 +1,4 @@
-"""Child processes and a scratch folder that never outlive their owner, even after `kill -9`."""
+"""Manages child processes and a scratch folder, which are removed even if their owner gets `kill -9`."""
 
 import shutil
 import socket
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from sidestep.model.errors import SidestepError
 
-# Leads the children's process group. Its input closes when the owner ends, however that happens.
+# This script leads the children's process group. Its standard input closes when the owner exits, however
+# that happens, and it then kills the group and removes the folder.
 _REAPER = """
 import os, shutil, signal, sys, time
 sys.stdin.read()
@@ -57,13 +58,14 @@ class Processes:
         return self.folder / f"{name}.log"
 
     def check(self, *names: str) -> None:
-        """Fails, with its last words, if one of these (or of all) has ended."""
+        """Raise an error with the last log line if one of these processes, or by default any, has exited."""
         for name in names or self._children:
             if self._children[name].poll() is not None:
                 last = self.log(name).read_text(errors="replace").strip().rpartition("\n")[2]
                 raise SidestepError(f"the lab's {name} stopped: {last[-300:]}")
 
     def wait_for(self, ready: Callable[[], object], what: str, *names: str, timeout: float = 120) -> None:
+        """Poll until `ready()` is true. Fail after `timeout`, or as soon as `check(*names)` does."""
         deadline = time.monotonic() + timeout
         while not ready():
             self.check(*names)
@@ -82,7 +84,11 @@ _handed_out: set[int] = set()
 
 
 def free_port() -> int:
-    """Left in TIME_WAIT, so that for a minute only a server that names it, with SO_REUSEADDR, gets it."""
+    """Return an unused loopback port.
+
+    The port is left in TIME_WAIT. For a minute the kernel then gives it only to a server that asks for it by
+    number with SO_REUSEADDR, so no other process takes it before that server starts.
+    """
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
             probe.accept()[0].close()

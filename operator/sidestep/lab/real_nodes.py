@@ -13,9 +13,9 @@ from sidestep.lab.images import write_image
 from sidestep.lab.isolation import require_isolation
 from sidestep.lab.processes import Processes, free_port
 
-# Sleeps for ever. It is the sandbox image too.
+# An image that sleeps for ever. It also serves as the pod sandbox (pause) image.
 SLEEPER = "localhost/sleeper:1"
-# From the range that is set aside for tests. No packet leaves the namespace anyway.
+# An address from the range reserved for network tests. No packet leaves the network namespace anyway.
 _NODE_IP = "198.18.0.1"
 # The `kubernetes` Service. With the address on an interface, pods reach it without kube-proxy.
 _API_IP = "10.96.0.1"
@@ -30,7 +30,7 @@ restrict_oom_score_adj = true
 containerd.snapshotter = "native"
 cni = {{ bin_dir = "{plugins}", conf_dir = "{networks}" }}
 """
-# Each node has a mount namespace in which the usual folders are its own.
+# Starts one node. It runs in a mount namespace of its own, with an empty tmpfs over each state folder.
 _NODE = """set -e
 cd "$1"
 for folder in /run /var/log /var/lib /opt /usr/libexec; do mount -t tmpfs tmpfs $folder; done
@@ -44,7 +44,10 @@ exec kubelet --config kubelet.json --kubeconfig ../kubeconfig --hostname-overrid
 
 
 def container_runtime() -> Path:
-    """Call it once before isolating, while there is a network."""
+    """Return the folder with containerd, runc and the CNI plugins, downloading them on first use.
+
+    Call it once before `run_isolated`, inside which there is no network.
+    """
     packages = ["containerd", "runc", "containernetworking-plugins", "busybox-static"]
     return debian_packages("container-runtime", packages)
 
@@ -61,7 +64,7 @@ class RealLab:
         self._sleeper = write_image(self._folder / "sleeper.tar", SLEEPER, files, config)
 
     def add_node(self, name: str, *, pod_ips: int = 200, images: Sequence[Path] = ()) -> None:
-        """Returns once it is Ready. `images` are archives; nothing can be pulled."""
+        """Start a kubelet, and return once its node is Ready. `images` are archives to preload."""
         self._nodes += 1
         folder = self._folder / name
         (folder / "cni").mkdir(parents=True)
@@ -131,7 +134,7 @@ def _kubelet(logs: Path) -> str:
 
 @contextlib.contextmanager
 def start_real_lab() -> Iterator[RealLab]:
-    """A control plane with no nodes and nothing installed."""
+    """Run a control plane for real kubelets, with no nodes yet and nothing installed."""
     require_isolation()
     runtime = container_runtime()
     for arguments in ("link set lo up", *(f"address add {ip}/32 dev lo" for ip in (_API_IP, _NODE_IP))):

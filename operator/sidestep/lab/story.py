@@ -1,4 +1,4 @@
-"""The demo's story: one Deployment on a cluster with one bad node, counted as it happens."""
+"""The scenario of `sidestep demo`: one Deployment on a cluster with one bad node."""
 
 import time
 from collections import Counter
@@ -20,7 +20,7 @@ _PATIENCE = {False: 12.0, True: 25.0}
 
 @dataclass
 class Scene:
-    """Pods by node."""
+    """The numbers of running and failed pods on each node, some seconds into a run."""
 
     seconds: float = 0.0
     running: Counter[str] = field(default_factory=Counter)
@@ -52,13 +52,14 @@ def deployment(
 
 
 def set_stage(lab: Lab) -> None:
+    """Add the demo's nodes, and break one."""
     for name in NODES:
         lab.add_node(name)
     lab.break_node(BAD_NODE)
 
 
 def await_webhook(lab: Lab) -> None:
-    """The API server takes a moment to start calling a webhook that has just been registered."""
+    """Wait until the operator leads and the API server calls its webhook, which takes a moment."""
     operator, probe = lab.operators[-1], deployment("default", {})["spec"]["template"]
     probe["metadata"]["name"] = "probe"
 
@@ -73,6 +74,7 @@ def await_webhook(lab: Lab) -> None:
 
 
 def remembered(lab: Lab) -> list[str]:
+    """Return one line for each node that a Detour avoids."""
     detours = map(parse_detour, lab.api.request("GET", DETOURS.path())["items"])
     return [
         f"{detour.workload} avoids {r.name} for {format_duration(r.expires_at - r.since)}: {r.reason}"
@@ -82,7 +84,10 @@ def remembered(lab: Lab) -> list[str]:
 
 
 class Act:
-    """Each act has a namespace of its own, and one without the annotation leaves the stage empty."""
+    """One run of the Deployment, in a namespace of its own.
+
+    The run without Sidestep ends by scaling to zero, so that the next one finds the nodes empty.
+    """
 
     def __init__(self, lab: Lab, *, opted_in: bool) -> None:
         self._lab = lab

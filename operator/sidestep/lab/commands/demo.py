@@ -1,4 +1,4 @@
-"""`sidestep demo`"""
+"""`sidestep demo` runs the demo's scenario on a lab, and shows its progress."""
 
 import click
 from rich.console import Console

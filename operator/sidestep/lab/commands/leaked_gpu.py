@@ -1,4 +1,4 @@
-"""`sidestep lab leaked-gpu`"""
+"""`sidestep lab leaked-gpu` runs the leaked GPU scenario on a lab of its own."""
 
 import click
 
