@@ -74,7 +74,7 @@ def named_nodes(claim: Claim) -> list[str]:
     found: list[str] = []
     for term in claim.reach or ():
         pin = next((r for r in term.fields if r.key == NAME_FIELD and r.operator == "In"), None)
-        if pin is None:
+        if pin is None or len(pin.values) != 1:
             return []
         found += pin.values
     return found
