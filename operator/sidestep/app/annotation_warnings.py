@@ -1,28 +1,37 @@
-"""Warns of a mistyped annotation as a workload is applied, from the review that the quota webhook gets."""
+"""Makes `kubectl apply` warn of a mistyped Sidestep annotation on a workload.
 
-import asyncio
-import time
+The quota webhook already reviews every workload, so this wraps it and adds no webhook of its own.
+"""
 
+from typing import Protocol
+
+from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.kube.webhooks import QUOTA_PATH
 from sidestep.model import names
 from sidestep.model.optin import opt_in
 from sidestep.model.policy import DEFAULT
 from sidestep.model.record import Json, Ref, our_annotations
 from sidestep.runtime.admission import Answer
-from sidestep.runtime.manager import Runtime
+from sidestep.runtime.manager import HasStore, HasWebhooks, HasWriter
 
 # How long the watch gets to deliver a policy that was applied just before the workload that names it.
 _POLICY_DELAY = 0.2
 
 
-async def install(runtime: Runtime) -> None:
+class _Runtime(HasStore, HasWriter, HasWebhooks, Protocol):
+    pass
+
+
+async def install(runtime: _Runtime) -> None:
+    """Wrap the quota webhook, which must be installed already."""
+    clock: Clock = getattr(runtime, "clock", SYSTEM_CLOCK)
     review_quota = runtime.webhooks[QUOTA_PATH]
 
     async def review(request: Json) -> Answer:
         body, namespace = request["object"], request["namespace"]
         name = _newly_named_policy(request)
         if name and not runtime.store.policies.named("", name):
-            await asyncio.sleep(_POLICY_DELAY)
+            await clock.sleep(_POLICY_DELAY)
         answer = await review_quota(request)
         if answer.refusal or not (annotations := our_annotations(body["metadata"])):
             return answer
@@ -31,7 +40,7 @@ async def install(runtime: Runtime) -> None:
             warning
             for annotation in (names.STEERING, names.RESOURCE_CLAIMS)
             for warning in opt_in(
-                annotation, [(str(ref), annotations)], namespace, runtime.store, time.time()
+                annotation, [(str(ref), annotations)], namespace, runtime.store, clock.now()
             ).warnings
         }
         # A ReplicaSet only repeats its Deployment's annotations.
@@ -45,7 +54,10 @@ async def install(runtime: Runtime) -> None:
 
 
 def _newly_named_policy(request: Json) -> str:
-    """Only by someone who applies the workload: its controller's copies are not worth a wait."""
+    """Return the policy that this request names for the first time, or "".
+
+    An object with an owner only repeats its owner's annotation, so it gives "" too.
+    """
     new, old = request["object"]["metadata"], (request.get("oldObject") or {}).get("metadata") or {}
     name, before = (our_annotations(meta).get(names.POLICY, DEFAULT).strip() for meta in (new, old))
     return "" if name in (before, DEFAULT) or new.get("ownerReferences") else name

@@ -1,4 +1,7 @@
-"""Keeps the process's memory close to what it uses."""
+"""Starts and stops the operator: builds the Runtime, installs the features, and runs watches and loops.
+
+It also tunes the garbage collector and the allocator, which keeps the process small on a large cluster.
+"""
 
 import asyncio
 import contextlib
@@ -7,15 +10,15 @@ import gc
 import logging
 import signal
 import sys
-import time
 from importlib.metadata import version
 from typing import Any
 
-from sidestep.app import annotation_warnings
+from sidestep.app import annotation_warnings, handlers
 from sidestep.capacity import controller as capacity
 from sidestep.claims import controller as claims
 from sidestep.kube import resources, sources
 from sidestep.kube.client import Client, connect
+from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.kube.lease import Lease
 from sidestep.kube.owners import Owners
 from sidestep.kube.pause import paused_until
@@ -32,41 +35,39 @@ from sidestep.runtime.webhook_server import WebhookServer
 from sidestep.runtime.writer import Writer
 from sidestep.steering import controller as steering
 
+log = logging.getLogger(__name__)
+
+FEATURES = (steering.install, claims.install, capacity.install, quota.install, annotation_warnings.install)
 _TRIM_SECONDS = 10
 
 
 def while_listing() -> None:
-    """Listing makes many short-lived containers and no cycles, so frequent collections find nothing."""
+    """Make garbage collections rare during start-up. Listing makes no cycles, so they would find nothing."""
     gc.set_threshold(50_000, 20, 100)
 
 
-async def keep_small() -> None:
-    """Runs once the Store is complete."""
+async def keep_small(*, clock: Clock = SYSTEM_CLOCK) -> None:
+    """Keep returning freed memory to the system. Start this once the Store is complete."""
     # kopf leaves a cycle with each event, which holds its body. Freezing keeps collecting them cheap.
     gc.freeze()
     gc.set_threshold(5_000, 10, 10)
     # TLS buffers of 256 KiB come and go between small objects, and glibc keeps the holes until it is asked.
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
     while True:
-        await asyncio.sleep(_TRIM_SECONDS)
+        await clock.sleep(_TRIM_SECONDS)
         if trim:
             trim(ctypes.c_size_t(0))
 
 
-log = logging.getLogger(__name__)
-
-FEATURES = (steering.install, claims.install, capacity.install, quota.install, annotation_warnings.install)
-
-
-async def run_operator(options: Options) -> None:
-    """Returns after SIGTERM or SIGINT."""
+async def run_operator(options: Options, *, clock: Clock = SYSTEM_CLOCK) -> None:
+    """Run the operator until SIGTERM or SIGINT."""
     while_listing()
     stop = asyncio.Event()
     # As PID 1 of a container, a process ignores the signals that it has no handler for.
     _stop_on_signals(stop)
-    async with connect(options.kubeconfig, options.context) as client:
+    async with connect(options.kubeconfig, options.context, clock=clock, retry_writes=False) as client:
         runtime = await _assemble(options, client)
-        watches, webhooks = Watches(runtime), WebhookServer(runtime)
+        watches, webhooks = Watches(runtime, subscribe=handlers.subscribe), WebhookServer(runtime)
 
         def ready() -> bool:
             return runtime.synced.is_set() and webhooks.ready and not stop.is_set()
@@ -80,7 +81,7 @@ async def run_operator(options: Options) -> None:
 
 
 async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, stop: asyncio.Event) -> None:
-    """Stops in order: the writes, the Lease, the webhooks, and last the watches that they answer from."""
+    """Run until `stop`. Then end the writes, the Lease, the webhooks, and last the watches that they need."""
     async with contextlib.AsyncExitStack() as last, webhooks.serving():
         stopped = asyncio.create_task(stop.wait())
         loops = asyncio.create_task(_run_loops(runtime))
@@ -94,7 +95,7 @@ async def _serve(runtime: Runtime, watches: Watches, webhooks: WebhookServer, st
         await runtime.lease.release()
         if watches.failure.done():
             raise SidestepError(f"the watches have stopped: {watches.failure.result()!r}")
-        await asyncio.sleep(runtime.options.shutdown_delay)
+        await runtime.clock.sleep(runtime.options.shutdown_delay)
 
 
 def _stop_on_signals(stop: asyncio.Event) -> None:
@@ -120,6 +121,7 @@ async def _assemble(options: Options, client: Client) -> Runtime:
         owners=Owners(client),
         lease=lease,
         writer=Writer(client, lease, store),
+        clock=client.clock,
         sources=[*sources.CORE, *await sources.dra_sources(client)],
     )
 
@@ -129,9 +131,12 @@ async def _assemble(options: Options, client: Client) -> Runtime:
     await read_pause()
     BUILD.labels(version("sidestep")).set(1)
     LEADER.set_function(lambda: lease.held)
-    PAUSED.set_function(lambda: store.paused_until > time.time())
+    PAUSED.set_function(lambda: store.paused_until > client.clock.now())
     runtime.replica_loops.update(
-        heap=keep_small, lease=lease.run, pause=every(1, read_pause), leader=lambda: _lead(runtime)
+        heap=lambda: keep_small(clock=client.clock),
+        lease=lease.run,
+        pause=every(1, read_pause, clock=client.clock),
+        leader=lambda: _lead(runtime),
     )
     runtime.leader_loops.update(events=runtime.writer.post_events)
     for install in FEATURES:
@@ -144,28 +149,29 @@ async def _run_loops(runtime: Runtime) -> None:
     log.info("Ready, with %d pods on %d nodes", len(runtime.store.pods), len(runtime.store.nodes))
     dra = next((source.resource for source in runtime.sources if source.kind is Claim), None)
     log.info("Watching %s", f"the ResourceClaims of {dra.api_version}" if dra else "no ResourceClaims")
-    await _run_all(runtime.replica_loops)
+    await _run_all(runtime.replica_loops, runtime.clock)
 
 
-async def _run_all(loops: dict[str, Loop]) -> None:
+async def _run_all(loops: dict[str, Loop], clock: Clock) -> None:
     async with asyncio.TaskGroup() as group:
         for name, loop in loops.items():
-            group.create_task(supervised(name, loop))
+            group.create_task(supervised(name, loop, clock=clock))
 
 
 async def _lead(runtime: Runtime) -> None:
+    """Wait for the Lease, and run the leader's loops for as long as it is held."""
     await runtime.lease.acquired()
     log.info("Leading as %s", runtime.lease.identity)
-    loops = asyncio.create_task(_run_all(runtime.leader_loops))
+    loops = asyncio.create_task(_run_all(runtime.leader_loops, runtime.clock))
     try:
         while runtime.lease.held:
-            await asyncio.sleep(runtime.lease.poll)
+            await runtime.clock.sleep(runtime.lease.poll)
         log.warning("No longer leading")
     finally:
         await _cancel(loops)
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:
-    """More than once if need be, since a watch that kopf is ending can swallow a cancellation."""
+    """Cancel the task until it ends, since a watch that kopf is ending can swallow a cancellation."""
     while task.cancel():
         await asyncio.wait([task], timeout=2)

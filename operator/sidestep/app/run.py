@@ -1,4 +1,4 @@
-"""The operator's log: one line a record, as text or as JSON."""
+"""The `sidestep run` command and its flags, and the operator's log: one line a record, as text or JSON."""
 
 import asyncio
 import json

@@ -18,7 +18,7 @@ async def server_version(client: Client) -> Version:
 
 
 async def find_resource(client: Client, typed: str) -> Resource:
-    """Takes a kind, a plural or a short name, in any case, with or without `.group`."""
+    """Find a resource by its kind, plural or short name, in any case, with or without `.group`."""
     word, _, group = typed.lower().partition(".")
     served = [
         entry["preferredVersion"]["groupVersion"]

@@ -1,4 +1,4 @@
-"""The pause switch: a Lease of its own, which no manifest holds and so no GitOps tool reverts."""
+"""Reads and sets `sidestep pause`. It is stored in a Lease that no manifest holds, so GitOps leaves it."""
 
 import math
 
@@ -11,7 +11,7 @@ _UNTIL = "sidestep.dev/paused-until"
 
 
 async def paused_until(client: Client, namespace: str) -> float:
-    """0 without a pause, and infinity for one without an end."""
+    """Return when the pause ends: 0 if there is none, and infinity if it has no end."""
     lease = await client.get(LEASES, namespace, NAME)
     if lease is None:
         return 0.0
@@ -34,5 +34,5 @@ async def pause(client: Client, namespace: str, until: float | None) -> None:
 
 
 async def resume(client: Client, namespace: str) -> bool:
-    """False if there was no pause."""
+    """End the pause. Return False if there was none."""
     return await client.delete(LEASES, namespace, NAME)

@@ -7,6 +7,8 @@ from sidestep.model.names import GROUP
 
 
 class Resource(NamedTuple):
+    """One version of an API resource, such as `apps/v1` `deployments`, and the URL paths to it."""
+
     group: str
     version: str
     plural: str
@@ -32,7 +34,7 @@ def api_root(api_version: str) -> str:
 
 
 def _segment(text: str) -> str:
-    """Owner references are users' text, so a name must not be able to reach another path."""
+    """Escape one segment of a URL path. Users write ownerReferences, which must not reach another path."""
     return quote(text, safe="") if text.strip(".") else "%25"
 
 

@@ -1,4 +1,4 @@
-"""Which resources fill which tables of the Store, and the filling itself."""
+"""Says which API resource fills each table of the Store, and fills the Store once for a command."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Source:
+    """An API resource, and how its objects become records in the Store's table for `kind`."""
+
     resource: Resource
     kind: type[Record]
     # Returns None for an object that is of no interest.
@@ -39,8 +41,11 @@ class Source:
     fields: str = ""
     # For how many seconds a deleted object stays in the Store.
     lingers: float = 0
+    # The operator runs without it while it is missing or forbidden; `kind` is then in `store.unserved`.
+    optional: bool = False
 
-    def put(self, store: Store, body: Json) -> None:
+    def put(self, store: Store, body: Json, *, force: bool = False) -> None:
+        """Parse one object into the Store. One that cannot be parsed is logged and skipped."""
         try:
             record = self.parse(body)
         except Exception as error:  # One bad object never stops the rest.
@@ -54,7 +59,7 @@ class Source:
             )
             return
         if record is not None:
-            store.table(self.kind).put(record)
+            store.table(self.kind).put(record, force=force)
 
 
 # A field selector cannot say "Warning or Pulling", so it names the common Normal events instead,
@@ -79,7 +84,7 @@ CORE = (NAMESPACES, NODES, PODS, EVENTS, POLICIES, DETOURS, *STORAGE)
 
 
 async def dra_sources(client: Client) -> tuple[Source, ...]:
-    """Claims, then slices; nothing on a cluster without DRA."""
+    """Return the sources of ResourceClaims and ResourceSlices, in that order, or none without DRA."""
     claims, slices = await client.find_dra("ResourceClaim"), await client.find_dra("ResourceSlice")
     if not (claims and slices):
         return ()
@@ -94,7 +99,7 @@ async def fill(
     *,
     on_page: Callable[[Source, Json], None] = lambda source, page: None,
 ) -> None:
-    """Fills the Store once, for a report. An API that the cluster does not serve counts as empty."""
+    """List each source into the Store once, for a command. A resource that is not served counts as empty."""
     store.server_version = await server_version(client)
     for source in sources:
         try:

@@ -1,4 +1,4 @@
-"""The records of one kind, by UID, by name and by any index."""
+"""The Store's in-memory table of one kind of object, with look-ups by UID, by name and by custom indexes."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
@@ -11,7 +11,10 @@ R = TypeVar("R", bound=Record)
 
 
 class Index(Generic[R]):
-    """`index[key]` is a live view: copy it before awaiting or changing the table."""
+    """Groups a table's records by the keys that a function gives each, such as pods by node.
+
+    `index[key]` is a live view: copy it before awaiting or changing the table.
+    """
 
     def __init__(self, keys_of: Callable[[R], Iterable[Hashable]]) -> None:
         self._keys_of = keys_of
@@ -35,7 +38,10 @@ class Index(Generic[R]):
 
 
 class Table(Generic[R]):
-    """News can come late and out of order, from watches, lists and our own writes; the newest wins."""
+    """Holds the newest known version of each object, and tells listeners of every change.
+
+    Watches, listings and the answers to our own writes arrive in any order, so older versions are ignored.
+    """
 
     def __init__(self) -> None:
         self._by_uid: dict[str, R] = {}
@@ -53,7 +59,7 @@ class Table(Generic[R]):
         return self._by_uid.get(uid)
 
     def named(self, namespace: str, name: str) -> R | None:
-        """The namespace of a cluster-scoped object is the empty string."""
+        """Return the record of that name, or None. A cluster-scoped object has the empty namespace."""
         records = self._by_name.get(namespace)
         return records.get(name) if records else None
 
@@ -62,7 +68,7 @@ class Table(Generic[R]):
         return records.values() if records else ()
 
     def listen(self, listener: Callable[[R | None, R | None], None]) -> None:
-        """Calls `listener(old, new)` after each change; `old` is None when added, `new` when removed."""
+        """Call `listener(old, new)` after each change; `old` is None when added, `new` when removed."""
         self._listeners.append(listener)
 
     def index(self, keys_of: Callable[[R], Iterable[Hashable]]) -> Index[R]:
@@ -72,9 +78,12 @@ class Table(Generic[R]):
         self._listeners.insert(0, index.update)
         return index
 
-    def put(self, record: R) -> None:
+    def put(self, record: R, *, force: bool = False) -> None:
+        """Store the record, unless it is known to be deleted or outdated. `force` stores it even then."""
         old = self.named(record.namespace, record.name)
-        if record.uid in self._deleted or (old and record.version and old.version >= record.version):
+        if force:
+            self._deleted.pop(record.uid, None)
+        elif record.uid in self._deleted or (old and record.version and old.version >= record.version):
             return
         if old and old.uid != record.uid:
             self.remove(old.uid)
@@ -84,8 +93,14 @@ class Table(Generic[R]):
         for listener in self._listeners:
             listener(old, record)
 
-    def remove(self, uid: str) -> None:
-        self._deleted[uid] = True
+    def recently_deleted(self) -> frozenset[str]:
+        """Return the UIDs that `put` refuses."""
+        return frozenset(self._deleted)
+
+    def remove(self, uid: str, *, final: bool = True) -> None:
+        """Remove the record. If `final`, a late `put` cannot bring it back."""
+        if final:
+            self._deleted[uid] = True
         old = self._by_uid.pop(uid, None)
         if old is None:
             return

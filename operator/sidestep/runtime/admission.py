@@ -26,6 +26,8 @@ DEADLINE = TIMEOUT_SECONDS - 0.2
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
+    """A webhook's response. The request is denied if `refusal` is set, and admitted otherwise."""
+
     patch: Sequence[Json] = ()
     warnings: Sequence[str] = ()
     refusal: str = ""
@@ -41,6 +43,8 @@ class _Review(msgspec.Struct):
 
 
 def admission_app(reviewers: Mapping[str, Reviewer], synced: asyncio.Event) -> web.Application:
+    """Return the web application for the webhooks. It admits everything until `synced` is set."""
+
     async def serve(http: web.Request) -> web.Response:
         try:
             request = msgspec.json.decode(await http.read(), type=_Review).request

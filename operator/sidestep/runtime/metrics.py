@@ -1,4 +1,4 @@
-"""Metrics of the operator as a whole. Each feature declares its own beside its handlers."""
+"""Metrics of the operator as a whole. Each feature declares its own in its controller package."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -11,7 +11,11 @@ LISTINGS = Counter(
     "Complete listings: one at the start, and one after each watch gap.",
     ["resource"],
 )
-WATCH_AGE = Gauge("sidestep_watch_age_seconds", "Time since a watch was last opened.", ["resource"])
+WATCH_AGE = Gauge(
+    "sidestep_watch_age_seconds",
+    "Time since a watch was last opened; of several namespaces, the longest.",
+    ["resource"],
+)
 WATCHES_STALLED = Gauge("sidestep_watches_stalled", "Watches that make /healthz fail.")
 CERTIFICATE_EXPIRY = Gauge(
     "sidestep_certificate_expiry_timestamp_seconds",

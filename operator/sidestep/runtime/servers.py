@@ -1,4 +1,4 @@
-"""Listening on a port, and the status pages."""
+"""Starts the operator's HTTP servers, and serves /healthz, /readyz and /metrics."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from sidestep.model.errors import SidestepError
 async def listening(
     app: web.Application, host: str | None, port: int, purpose: str, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
+    """Serve `app` until the block ends. `purpose` names the port in the error if it cannot be bound."""
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     await runner.setup()
     try:

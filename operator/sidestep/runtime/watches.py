@@ -1,59 +1,126 @@
-"""Runs kopf's watches, and feeds the Store from them.
+"""Runs all watches: kopf's for the resources that have a kopf handler, and an Informer for each other one.
 
-Watch events arrive through `kopf.on.event`. Listings are taken from the HTTP session that kopf is given,
-and kopf sees them empty. That spares it a task and a memo per object, and it is the only place that
-shows when a listing is complete, what a watch gap has deleted, and whether a watch is alive.
+kopf delivers watch events to its handlers, but its listings are taken from the HTTP session that it is
+given, and it sees them empty. That spares it a task and a memo per object, and only the session shows when
+a listing is complete, what was deleted during a gap, and whether a watch is connected. The session and
+WatchStream also turn the answers on which kopf would stop into ones on which it tries again.
 """
 
 import asyncio
-import itertools
 import logging
 import re
-import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Protocol, cast
+from urllib.parse import unquote, urlsplit
 
 import aiohttp
 import kopf
 import msgspec
 
 from sidestep.kube.client import PAGE_SIZE
-from sidestep.kube.resources import Resource
+from sidestep.kube.clock import SYSTEM_CLOCK, Clock
+from sidestep.kube.sources import Source
 from sidestep.model.record import Json, clip
-from sidestep.runtime.manager import Runtime
+from sidestep.runtime.informer import Backoff, Informer
+from sidestep.runtime.manager import (
+    HasClient,
+    HasClock,
+    HasLease,
+    HasMirrors,
+    HasOptions,
+    HasStore,
+    HasSynced,
+)
 from sidestep.runtime.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+_ERROR = re.compile(rb'\n(\{"type":"ERROR".*)')
+_EXPIRED = b'"code":410'
+# The one error on which kopf lists again.
+_LIST_AGAIN = b'{"type":"ERROR","object":{"code":410}}\n'
+
+# Registers kopf handlers for some of the mirrors, and returns those.
+Subscribe = Callable[[kopf.OperatorRegistry, Sequence[Mirror]], Sequence[Mirror]]
+
+
+class _Runtime(HasOptions, HasClient, HasStore, HasLease, HasClock, HasSynced, HasMirrors, Protocol):
+    sources: list[Source]
 
 
 class Watches:
-    def __init__(self, runtime: Runtime) -> None:
+    """Makes a Mirror for each source and watched namespace, feeds them, and sets `runtime.synced`."""
+
+    def __init__(self, runtime: _Runtime, *, subscribe: Subscribe = lambda registry, mirrors: ()) -> None:
         self._runtime = runtime
-        # Set as soon as kopf gives up, which is before `run` ends.
+        # Set as soon as kopf or an Informer gives up, which is before `run` ends.
         self.failure: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         self._readers: dict[Mirror, asyncio.Task[Any]] = {}
+        self._streams: dict[Mirror, object] = {}
         only = runtime.options.watch_namespace
-        self._mirrors = {
-            source.resource.path(namespace): Mirror(source, runtime.store, namespace)
+        runtime.mirrors[:] = [
+            Mirror(source, runtime.store, namespace, clock=runtime.clock)
             for source in runtime.sources
-            for namespace in (only if only and source.resource.namespaced else ("",))
+            for namespace in (dict.fromkeys(only) if only and source.resource.namespaced else ("",))
+        ]
+        self._registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=self._registry)(self._login)
+        # A proxy such as Rancher's serves the API under a path of its own.
+        prefix = urlsplit(runtime.client.credentials.server).path.rstrip("/")
+        self._through_kopf = {
+            unquote(prefix + mirror.source.resource.path(mirror.namespace)): mirror
+            for mirror in subscribe(self._registry, runtime.mirrors)
         }
 
     def stalled(self) -> list[str]:
-        """The server ends each watch after the timeout, so a live one has been reopened since."""
-        oldest = time.monotonic() - 3 * self._runtime.options.watch_timeout
-        return [str(mirror.source.resource) for mirror in self._mirrors.values() if mirror.heard_at < oldest]
+        """Return the resources whose watch has not been reopened for three watch timeouts.
+
+        The server ends each watch after one timeout, so a working watch is never that old.
+        """
+        oldest = self._runtime.clock.monotonic() - 3 * self._runtime.options.watch_timeout
+        return [str(mirror.source.resource) for mirror in self._runtime.mirrors if mirror.heard_at < oldest]
 
     async def run(self, started: Callable[[], None]) -> None:
-        """`started` is called once kopf has set its signal handlers.
+        """Watch until cancelled. `started` is called once kopf has set its signal handlers.
 
         When this ends, kopf cancels every task that began after it.
         """
-        registry = kopf.OperatorRegistry()
-        kopf.on.login(registry=registry)(self._login)
-        for source in self._runtime.sources:
-            self._subscribe(registry, source.resource)
+        informers = [
+            asyncio.create_task(self._informer(mirror).run())
+            for mirror in self._runtime.mirrors
+            if mirror not in self._through_kopf.values()
+        ]
+        for task in informers:
+            task.add_done_callback(self.on_end)
+        try:
+            await self._run_kopf(started)
+        finally:
+            for task in informers:
+                task.cancel()
+            await asyncio.gather(*informers, return_exceptions=True)
+
+    def _informer(self, mirror: Mirror) -> Informer:
+        return Informer(
+            self._runtime.client,
+            mirror,
+            fields=self._fields(mirror.source),
+            timeout=self._runtime.options.watch_timeout,
+            on_progress=self._check_synced,
+        )
+
+    def _fields(self, source: Source) -> str:
+        """Return the source's field selector, extended to leave out the ignored namespaces."""
+        ignored = self._runtime.options.ignore_namespace if source.resource.namespaced else ()
+        return ",".join(filter(None, [source.fields, *(f"metadata.namespace!={name}" for name in ignored)]))
+
+    def _check_synced(self) -> None:
+        if all(mirror.synced for mirror in self._runtime.mirrors):
+            self._runtime.synced.set()
+
+    async def _run_kopf(self, started: Callable[[], None]) -> None:
         earlier = asyncio.all_tasks()
         tasks = await kopf.spawn_tasks(
-            registry=registry,
+            registry=self._registry,
             settings=self._settings(),
             standalone=True,
             clusterwide=not self._runtime.options.watch_namespace,
@@ -67,7 +134,7 @@ class Watches:
         await kopf.run_tasks(tasks, ignored=earlier)
 
     def on_end(self, task: asyncio.Task[object]) -> None:
-        """For the task of `run`, and each of kopf's: the first to end gives the cause."""
+        """Record in `failure` why the first of the watch tasks ended. It is their done callback."""
         if self.failure.done():
             return
         self.failure.set_result(None if task.cancelled() else task.exception())
@@ -86,43 +153,31 @@ class Watches:
         settings.persistence.diffbase_storage = _NoDiffBase()
         settings.persistence.progress_storage = _NoProgress([])
         settings.queueing.idle_timeout = 0.05
-        settings.networking.error_backoffs = _KeepTrying()
+        settings.networking.error_backoffs = Backoff()  # kopf stops if its back-offs run out.
         settings.networking.connect_timeout = 5
         settings.networking.request_timeout = 60
+        # A streamed listing would arrive as watch events, and bypass `_on_body`.
+        settings.watching.initial_streaming = False
         settings.watching.chunk_size = PAGE_SIZE
         settings.watching.server_timeout = round(self._runtime.options.watch_timeout)
         settings.watching.inactivity_timeout = self._runtime.options.watch_timeout + 5
-        ignored = [f"metadata.namespace!={name}" for name in self._runtime.options.ignore_namespace]
-        for source in self._runtime.sources:
-            if fields := ",".join(
-                filter(None, [source.fields, *(ignored if source.resource.namespaced else ())])
-            ):
-                settings.watching.field_selectors[source.resource[:3]] = fields
+        for mirror in self._through_kopf.values():
+            if fields := self._fields(mirror.source):
+                settings.watching.field_selectors[mirror.source.resource[:3]] = fields
         return settings
 
-    def _subscribe(self, registry: kopf.OperatorRegistry, resource: Resource) -> None:
-        mirrors = {m.namespace: m for m in self._mirrors.values() if m.source.resource == resource}
-
-        @kopf.on.event(
-            group=resource.group,
-            version=resource.version,
-            plural=resource.plural,
-            id=str(resource),
-            registry=registry,
-        )
-        async def on_event(event: Any, namespace: str | None, **_: Any) -> None:
-            (mirrors.get("") or mirrors[namespace or ""]).on_event(event["type"], event["object"])
-
     async def _login(self, **_: Any) -> kopf.AiohttpSession:
+        """Give kopf an HTTP session whose responses pass through this class first."""
         watches = self
 
         class Response(aiohttp.ClientResponse):
             async def start(self, connection: Any) -> aiohttp.ClientResponse:
+                resumable = watches._on_request(self)
                 await super().start(connection)
                 if connection.closed and not self.content.is_eof():
                     # Reading on would raise a RuntimeError, which stops kopf.
                     raise aiohttp.ClientConnectionError("closed as the answer began")
-                watches._on_headers(self)
+                watches._on_headers(self, resumable)
                 return self
 
             async def json(self, **_: Any) -> Any:
@@ -133,33 +188,44 @@ class Watches:
         return kopf.AiohttpSession(server=credentials.server, aiohttp_session=credentials.session(Response))
 
     def _mirror(self, response: aiohttp.ClientResponse) -> Mirror | None:
-        path = response.url.path
-        return self._mirrors.get(path[max(path.rfind("/api/"), path.rfind("/apis/")) :])
+        return self._through_kopf.get(response.url.path)
 
-    def _on_headers(self, response: aiohttp.ClientResponse) -> None:
+    def _on_request(self, response: aiohttp.ClientResponse) -> bool:
+        """Note the start of a listing. Return whether a watch may resume, however slow its answer is."""
+        mirror, query = self._mirror(response), response.url.query
+        if mirror and "watch" not in query and "continue" not in query:
+            mirror.on_listing()
+        return bool(mirror and mirror.resumable)
+
+    def _on_headers(self, response: aiohttp.ClientResponse, resumable: bool) -> None:
         mirror = self._mirror(response)
         if mirror and (task := asyncio.current_task()):
             self._readers[mirror] = task
+        if mirror and response.status != 200:
+            mirror.on_watch_closed(failed=True)
         if response.status == 401:
             self._runtime.client.credentials.refused()
             # kopf would cut every watch and log in again without a pause; on this error it backs off.
             raise aiohttp.ClientConnectionError("the cluster does not accept these credentials")
         if not mirror:
             return
-        if response.status == 200:
-            mirror.heard_at = time.monotonic()
-            self._runtime.store.unserved.discard(mirror.source.kind)
-            if "watch" in response.url.query:
-                response.content = cast(Any, WatchStream(response.content, str(mirror.source.resource)))
+        if response.status == 200 and "watch" in response.url.query:
+            response.content = cast(Any, self._stream(mirror, response.content, resumable))
         elif response.status == 410 and "continue" in response.url.query:
             # kopf would stop on the 410; on this error it lists again.
             raise aiohttp.ClientPayloadError("the listing expired")
-        elif response.status == 404:
-            self._runtime.store.unserved.add(mirror.source.kind)
-            # kopf would stop on this too, but a CRD that was deleted is often applied again at once.
-            raise aiohttp.ClientConnectionError(
-                f"{mirror.source.resource} is not served; is its CRD missing?"
-            )
+
+    def _stream(self, mirror: Mirror, content: aiohttp.StreamReader, resumable: bool) -> "WatchStream":
+        def on_end(failed: bool) -> None:
+            # A stream that kopf abandons ends only when it is collected, perhaps after the next has opened.
+            if self._streams.get(mirror) is on_end:
+                mirror.on_watch_closed(failed=failed)
+
+        self._streams[mirror] = on_end
+        if resumable:
+            mirror.on_watch_opened()
+        what = str(mirror.source.resource)
+        return WatchStream(content, what, clock=self._runtime.clock, expired=not resumable, on_end=on_end)
 
     async def _on_body(self, response: aiohttp.ClientResponse) -> Any:
         try:
@@ -171,20 +237,12 @@ class Watches:
             return body
         await asyncio.sleep(0)
         mirror.on_page(body, first="continue" not in response.url.query)
-        if all(mirror.complete for mirror in self._mirrors.values()):
-            self._runtime.synced.set()
+        self._check_synced()
         return {"metadata": body["metadata"], "items": []}
 
 
-class _KeepTrying(Iterable[float]):
-    """kopf stops once its back-offs run out, but an API server that is away will come back."""
-
-    def __iter__(self) -> Iterator[float]:
-        return itertools.chain((0.2, 0.5, 1, 1, 1, 2, 2), itertools.repeat(3))
-
-
 class _NoDiffBase(kopf.DiffBaseStorage):
-    """The stock storages deep-copy every body, for handlers that Sidestep does not have."""
+    """Stores nothing. kopf's own storages deep-copy every body, for handlers that Sidestep does not have."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
@@ -197,22 +255,31 @@ class _NoDiffBase(kopf.DiffBaseStorage):
 
 
 class _NoProgress(kopf.MultiProgressStorage):
+    """Stores nothing either, for the same reason."""
+
     def clear(self, *, essence: kopf.BodyEssence) -> kopf.BodyEssence:
         return essence
 
 
-log = logging.getLogger(__name__)
-
-_ERROR = re.compile(rb'\n(\{"type":"ERROR".*)')
-_EXPIRED = b'"code":410'
-# The one error on which kopf lists again.
-_LIST_AGAIN = b'{"type":"ERROR","object":{"code":410}}\n'
-
-
 class WatchStream:
-    """Stands in for a response's `content`."""
+    """Wraps the body of one of kopf's watches, so that any error in it makes kopf list again and not stop.
 
-    def __init__(self, content: aiohttp.StreamReader, what: str, pause: float = 1) -> None:
+    With `expired` it makes kopf list again at once. `on_end` is told whether the watch ended in a failure.
+    """
+
+    def __init__(
+        self,
+        content: aiohttp.StreamReader,
+        what: str,
+        pause: float = 1,
+        *,
+        clock: Clock = SYSTEM_CLOCK,
+        expired: bool = False,
+        on_end: Callable[[bool], None] = lambda failed: None,
+    ) -> None:
+        self._clock = clock
+        self._expired = expired
+        self._on_end = on_end
         self._content = content
         self._what = what
         self._pause = pause
@@ -221,16 +288,24 @@ class WatchStream:
         return getattr(self._content, name)
 
     async def iter_chunked(self, size: int) -> AsyncIterator[bytes]:
-        """Whole lines only: an event that was cut short is sent again when the watch resumes."""
-        rest = b""
-        async for chunk in self._content.iter_chunked(size):
-            whole, end, rest = (rest + chunk).rpartition(b"\n")
-            error = _ERROR.search(b"\n" + whole)
-            if error and _EXPIRED not in error[1]:
-                yield whole[: error.start()]
-                cause = clip(error[1].decode(errors="replace"), 1024)
-                log.warning("Listing %s again, since its watch failed: %s", self._what, cause)
-                await asyncio.sleep(self._pause)
-                yield _LIST_AGAIN
-                return
-            yield whole + end
+        """Yield whole lines only: an event that was cut short is sent again when the watch resumes."""
+        if self._expired:
+            yield _LIST_AGAIN
+            return
+        rest, failed = b"", True
+        try:
+            async for chunk in self._content.iter_chunked(size):
+                whole, end, rest = (rest + chunk).rpartition(b"\n")
+                if error := _ERROR.search(b"\n" + whole):
+                    self._on_end(True)
+                if error and _EXPIRED not in error[1]:
+                    yield whole[: error.start()]
+                    cause = clip(error[1].decode(errors="replace"), 1024)
+                    log.warning("Listing %s again, since its watch failed: %s", self._what, cause)
+                    await self._clock.sleep(self._pause)
+                    yield _LIST_AGAIN
+                    return
+                yield whole + end
+            failed = False
+        finally:
+            self._on_end(failed)

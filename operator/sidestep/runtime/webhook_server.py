@@ -1,4 +1,8 @@
-"""The TLS listener of the webhooks. A new certificate takes effect without closing anything."""
+"""The HTTPS server for the admission webhooks, and the routing of each review.
+
+A review goes to its feature unless its namespace is not watched, or it is the dry-run pod with which a
+command checks that the API server can reach the webhook.
+"""
 
 import asyncio
 import contextlib
@@ -7,6 +11,7 @@ import ssl
 import tempfile
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from sidestep.kube.client import ApiError
@@ -15,7 +20,7 @@ from sidestep.kube.tls.x509 import KeyPair
 from sidestep.kube.webhooks import PROBE, PROBE_ANSWER, PROBE_SCOPE
 from sidestep.model.record import Json
 from sidestep.runtime.admission import ADMIT, Answer, Reviewer, admission_app
-from sidestep.runtime.manager import Runtime, supervised
+from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasSynced, HasWebhooks, supervised
 from sidestep.runtime.metrics import CERTIFICATE_EXPIRY
 from sidestep.runtime.options import Options
 from sidestep.runtime.servers import listening
@@ -25,8 +30,18 @@ log = logging.getLogger(__name__)
 SERVICE_PORT = 9443
 
 
+class _Routes(HasOptions, HasWebhooks, Protocol):
+    pass
+
+
+class _Runtime(_Routes, HasClient, HasClock, HasSynced, Protocol):
+    pass
+
+
 class WebhookServer:
-    def __init__(self, runtime: Runtime) -> None:
+    """Serves the webhooks over TLS. A new certificate takes effect without closing any connection."""
+
+    def __init__(self, runtime: _Runtime) -> None:
         self._runtime = runtime
         self._options = runtime.options
         self._wanted = bool(self._options.webhook_url or self._options.webhook_service)
@@ -59,14 +74,16 @@ class WebhookServer:
         front.sni_callback = self._choose
         async with listening(app, host, port, "webhooks", front):
             await self._refresh(certificates)  # At the start, a missing right ends the process.
-            keeper = asyncio.create_task(supervised("certificates", lambda: self._keep(certificates)))
+            keeper = asyncio.create_task(
+                supervised("certificates", lambda: self._keep(certificates), clock=runtime.clock)
+            )
             try:
                 yield
             finally:
                 keeper.cancel()
 
     def _address(self) -> tuple[str, str | None, int]:
-        """The name that the API server calls, then the host and port to listen on."""
+        """Return the name that the API server calls, then the host and port to listen on."""
         options = self._options
         if options.webhook_url:
             url = urlsplit(options.webhook_url)
@@ -86,7 +103,7 @@ class WebhookServer:
 
     async def _keep(self, certificates: Certificates) -> None:
         while True:
-            await asyncio.sleep(certificates.interval if self.ready else 1)
+            await self._runtime.clock.sleep(certificates.interval if self.ready else 1)
             await self._refresh(certificates)
 
     async def _refresh(self, certificates: Certificates) -> None:
@@ -103,7 +120,7 @@ class WebhookServer:
             except ApiError as error:
                 if error.status != 409:
                     raise
-                await asyncio.sleep(0.1)  # Another replica was quicker; its result will do.
+                await self._runtime.clock.sleep(0.1)  # Another replica was quicker; its result will do.
         self._waiting_for = ""
         if pair != self._pair:
             self._context, self._pair = _tls(pair), pair
@@ -119,11 +136,12 @@ def _tls(pair: KeyPair) -> ssl.SSLContext:
     return context
 
 
-def reviewers_of(runtime: Runtime) -> dict[str, Reviewer]:
+def reviewers_of(runtime: _Routes) -> dict[str, Reviewer]:
+    """Return the features' webhooks by path, wrapped to answer probes and skip unwatched namespaces."""
     return {path: partial(_review, runtime, reviewer) for path, reviewer in runtime.webhooks.items()}
 
 
-async def _review(runtime: Runtime, reviewer: Reviewer, request: Json) -> Answer:
+async def _review(runtime: _Routes, reviewer: Reviewer, request: Json) -> Answer:
     if _is_probe(request):
         return _answer(runtime.options)
     return await reviewer(request) if runtime.options.watches(request.get("namespace", "")) else ADMIT

@@ -1,7 +1,6 @@
-"""The webhook's certificate, shared between replicas through a Secret."""
+"""Issues, rotates and publishes the webhooks' certificate, which the replicas share through a Secret."""
 
 import logging
-import time
 from collections.abc import Sequence
 
 from sidestep.kube import webhooks
@@ -19,11 +18,14 @@ SECRET = "sidestep-webhook"
 
 
 class NotIssued(SidestepError):
-    """The Secret that someone else keeps has no certificate that can be served."""
+    """With --external-certificate, the Secret does not hold a usable certificate yet."""
 
 
 class Certificates:
-    """Every replica runs this. All of its writes are compare-and-swap, so none needs to lead."""
+    """Keeps the certificate Secret and the webhooks' `caBundle` current.
+
+    Every replica runs this without the Lease, which is safe because each write is a compare-and-swap.
+    """
 
     def __init__(
         self, client: Client, namespace: str, hosts: Sequence[str], *, lifetime: float, url: str | None
@@ -41,7 +43,7 @@ class Certificates:
         self._published: tuple[Keyring | None, float] = (None, 0.0)
 
     async def check_vacant(self) -> None:
-        """An operator outside the cluster would cut an installed one off from its webhooks for good."""
+        """Refuse --webhook-url if an installed Sidestep owns the webhooks, which it would lose for good."""
         if self._outside and (home := webhooks.installed_in(await webhooks.configurations(self._client))):
             raise SidestepError(
                 f"the webhooks belong to the Sidestep that is installed in {home}; "
@@ -49,7 +51,7 @@ class Certificates:
             )
 
     async def keep(self) -> KeyPair:
-        """Makes or rotates the certificate as needed, and returns the one to serve."""
+        """Make or rotate the certificate as needed, and return the one to serve."""
         # Read before the Secret, so that an older bundle can never replace a newer one.
         configurations = await webhooks.configurations(self._client)
         secret = await self._client.get(SECRETS, self._namespace, SECRET)
@@ -58,14 +60,14 @@ class Certificates:
         if ring and await webhooks.publish(self._client, configurations, ring.bundle):
             published = None
         if ring != published:
-            self._published = (ring, since := time.monotonic())
+            self._published = (ring, since := self._client.clock.monotonic())
         wanted = advance(
             ring,
             served=self._served,
             hosts=self._hosts,
             lifetime=self._lifetime,
-            now=time.time(),
-            settled=time.monotonic() - since >= self._settle,
+            now=self._client.clock.now(),
+            settled=self._client.clock.monotonic() - since >= self._settle,
         )
         if wanted != ring:
             await self._store(secret, wanted)
@@ -74,7 +76,7 @@ class Certificates:
         return self._serve(wanted.current)
 
     async def read(self) -> KeyPair:
-        """Returns the certificate that someone else keeps. Behind a Service, `caBundle` is theirs too."""
+        """Return the certificate from an external issuer. Behind a Service, that sets `caBundle` too."""
         configurations = await webhooks.configurations(self._client) if self._outside else {}
         secret = await self._client.get(SECRETS, self._namespace, SECRET)
         ring, where = parse_keyring(secret), f"the Secret {self._namespace}/{SECRET}"
@@ -99,7 +101,7 @@ class Certificates:
         await self._client.create(SECRETS, {"metadata": meta, "data": ring.data()})
 
     async def _register(self, bundle: bytes) -> None:
-        """Only once, so that the webhooks stay away after `sidestep uninstall`."""
+        """Register the webhooks at --webhook-url, only once, so that `sidestep uninstall` is not undone."""
         if self._unregistered_url:
             await webhooks.register(self._client, self._namespace, self._unregistered_url, bundle)
             self._unregistered_url = None

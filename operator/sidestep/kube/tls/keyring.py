@@ -35,7 +35,7 @@ def secret_file(secret: Json | None, name: str) -> bytes:
 
 
 def parse_keyring(secret: Json | None) -> Keyring | None:
-    """None if the Secret is missing or holds no usable pair."""
+    """Read the Secret's certificates. Return None if it is missing or holds no usable pair."""
     current, staged = (
         checked_pair(secret_file(secret, f"{stem}.crt"), secret_file(secret, f"{stem}.key"))
         for stem in ("tls", "next")
@@ -52,7 +52,10 @@ def advance(
     now: float,
     settled: bool,
 ) -> Keyring:
-    """The next step, or `stored` itself. `settled`: its bundle has been published for long enough."""
+    """Return the keyring after the next step of its rotation, or `stored` if none is due.
+
+    `settled` says that its bundle has been published long enough for every API server to trust it.
+    """
 
     def usable(pair: KeyPair) -> bool:
         return pair.expires_at > now and pair.covers(hosts)

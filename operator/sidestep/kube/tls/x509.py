@@ -13,7 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 
 class KeyPair(NamedTuple):
-    """Both in PEM."""
+    """A certificate and its private key, both in PEM."""
 
     certificate: bytes
     key: bytes
@@ -33,7 +33,7 @@ class KeyPair(NamedTuple):
 
 
 def checked_pair(certificate: bytes, key: bytes) -> KeyPair | None:
-    """None unless both parse and belong together."""
+    """Return the pair, or None unless both parse and the key belongs to the certificate."""
     try:
         public = x509.load_pem_x509_certificate(certificate).public_key()
         matches = serialization.load_pem_private_key(key, None).public_key() == public

@@ -1,0 +1,134 @@
+"""A list-and-watch loop on the API client, for every resource that kopf does not watch.
+
+An event costs several times less CPU here than through kopf, and a resource may come and go.
+"""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from sidestep.kube.client import ApiError, Client
+from sidestep.model.record import Json, clip
+from sidestep.runtime.manager import report, retry_delay
+from sidestep.runtime.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+_REOPEN_DELAY = 0.1
+_RELIST_DELAY = 1.0
+_WARNING_REPEATS_AFTER = 60.0
+
+
+class Backoff(Iterable[float]):
+    """The seconds between attempts to reach the API server. It has no end, since the server will be back."""
+
+    def __iter__(self) -> Iterator[float]:
+        return itertools.chain((0.2, 0.5, 1, 1, 1, 2, 2), itertools.repeat(3))
+
+
+class Informer:
+    """Lists one resource, watches it from there, and passes both to a Mirror.
+
+    `on_progress` is called whenever the Mirror may have become synced.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        mirror: Mirror,
+        *,
+        fields: str = "",
+        timeout: float = 60,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._client = client
+        self._clock = client.clock
+        self._mirror = mirror
+        self._resource = mirror.source.resource
+        self._fields = fields
+        self._timeout = timeout
+        self._on_progress = on_progress
+        # The resourceVersion to watch from; empty if a listing must come first.
+        self._version = ""
+        self._backoff = iter(Backoff())
+        self._warned = ("", -math.inf)
+
+    async def run(self) -> None:
+        """Run until cancelled. Every failed request is tried again."""
+        while True:
+            try:
+                if not (self._version and self._mirror.resumable):
+                    await self._list()
+                delay = await self._watch()
+            except ApiError as error:
+                self._on_error(error)
+                delay = retry_delay(error, next(self._backoff))
+            await self._clock.sleep(delay)
+
+    async def _list(self) -> None:
+        self._version, first = "", True
+        self._mirror.on_listing()
+        async for page in self._client.pages(self._resource, self._mirror.namespace, fields=self._fields):
+            self._mirror.on_page(page, first=first)
+            first = False
+        self._version = page["metadata"]["resourceVersion"]
+        self._on_progress()
+
+    async def _watch(self) -> float:
+        """Follow one watch to its end, and return the seconds to wait before the next request."""
+        mirror = self._mirror
+        async with self._client.watch(
+            self._resource, mirror.namespace, self._version, fields=self._fields, timeout=self._timeout
+        ) as events:
+            if mirror.unserved:
+                log.info("Watching %s, which is served now", self._resource)
+            mirror.on_watch_opened()
+            async for event in events:
+                if event.get("type") == "ERROR":
+                    return self._on_error_event(event.get("object") or {})
+                self._apply(event)
+        mirror.on_watch_closed(failed=False)
+        self._backoff, self._warned = iter(Backoff()), ("", -math.inf)
+        return _REOPEN_DELAY
+
+    def _apply(self, event: Json) -> None:
+        try:
+            self._version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                self._mirror.on_event(event["type"], event["object"])
+        except Exception as error:  # One bad object never stops the watch.
+            report("watches", error)
+
+    def _on_error_event(self, status: Json) -> float:
+        self._mirror.on_watch_closed(failed=True)
+        self._version = ""
+        if status.get("code") == 410:
+            return next(self._backoff)
+        log.warning("Listing %s again, since its watch failed: %s", self._resource, clip(str(status), 1024))
+        return _RELIST_DELAY
+
+    def _on_error(self, error: ApiError) -> None:
+        mirror = self._mirror
+        mirror.on_watch_closed(failed=True)
+        if error.status in (404, 410):
+            self._version = ""
+        if mirror.source.optional and error.status in (403, 404):
+            if not mirror.unserved:
+                log.info("Going on without %s until it can be watched: %s", self._resource, error)
+            mirror.on_unserved(missing=error.status == 404)
+            self._on_progress()
+        elif error.status == 404:
+            mirror.on_unserved(missing=True)
+            self._warn(f"{self._resource} is not served; is its CRD missing?")
+        elif error.status == 401:  # Each attempt may have read another token.
+            log.warning("Cannot watch %s: %s", self._resource, error)
+        elif error.status != 410:
+            self._warn(f"Cannot watch {self._resource}: {error}")
+
+    def _warn(self, message: str) -> None:
+        """Log a warning, but the same one only once a minute."""
+        now = self._clock.monotonic()
+        if message != self._warned[0] or now - self._warned[1] >= _WARNING_REPEATS_AFTER:
+            self._warned = (message, now)
+            log.warning("%s", message)
