@@ -46,6 +46,10 @@ spec:
               description: The memory. It is no subresource, so that one write stores it and a backup restores it.
               properties:
                 mode: {type: string, description: "The mode in force: Enforce, Observe or Disabled."}
+                modeSource:
+                  type: string
+                  maxLength: 512
+                  description: What sets that mode, such as the annotated object, a policy, a pause or --mode.
                 summary: {type: string, description: "The newest avoided nodes, for kubectl get."}
                 until: {type: string, format: date-time, description: When the last record ends.}
                 nodes:
@@ -91,6 +95,17 @@ spec:
                   description: Revisions that have started a pod since the failures began, and so are free of maxAvoidedPercent.
                   items: {type: string}
                 lastEvictionAt: {type: string, format: date-time, description: When Sidestep last evicted one of its pods.}
+                refusals:
+                  type: array
+                  description: The pods whose last eviction was refused, by the API server or the rate limit, oldest first.
+                  maxItems: 100
+                  items:
+                    type: object
+                    required: [podUID, reason]
+                    properties:
+                      podUID: {type: string, maxLength: 128, description: The pod's UID.}
+                      reason: {type: string, maxLength: 128, description: EvictionRefused or RateLimited.}
+                      message: {type: string, maxLength: 512, description: "Why, in a sentence."}
                 conditions:
                   type: array
                   description: Steering, EvictionBlocked and BackingOff, each with its reason.

@@ -1,4 +1,4 @@
-"""Weighs a pod's state and events against the rules: users' first, then the built-in ones."""
+"""Classifies a pod's status and events: first by the policy's own rules, then by the built-in ones."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +17,10 @@ _SHORTEST_SILENCE = 10.0
 
 
 def judge(pod: Pod, events: Iterable[PodEvent], settings: Settings) -> Evidence | None:
-    """None where there is nothing to judge: a healthy, unbound or exempt pod, or one that merely crashes."""
+    """Return what the pod shows about its node, or None if no rule applies.
+
+    That is so for a pod that is healthy, unbound or exempt, and for one that merely crashes.
+    """
     if pod.exempt or not pod.node or pod.phase == "Succeeded" or (pod.deleted_at and not pod.reason):
         return None
     ordered = sorted(events, key=lambda event: (event.at, event.version))
@@ -25,37 +28,41 @@ def judge(pod: Pod, events: Iterable[PodEvent], settings: Settings) -> Evidence 
         if evidence := by_rule(rule, pod, ordered, settings):
             return evidence
     if pod.phase == "Failed":
-        return _failed(pod)
+        return _from_failed_pod(pod)
     if pod.deleted_at:
         return None
-    return _by_container(pod, ordered, settings) or (
-        _waiting(pod, ordered, settings) if pod.waiting else None
+    return _from_containers(pod, ordered, settings) or (
+        _from_waiting_pod(pod, ordered, settings) if pod.waiting else None
     )
 
 
 def rejected(pod: Pod) -> bool:
-    """Its controller will try again at once, and again, whichever rule gave the verdict."""
-    evidence = _failed(pod) if pod.phase == "Failed" else None
+    """Check whether the node rejected the pod.
+
+    Its controller then replaces it at once, whichever rule gave the verdict, and that can become a loop.
+    """
+    evidence = _from_failed_pod(pod) if pod.phase == "Failed" else None
     return evidence is not None and evidence.rule in (rules.REJECTED, rules.PROVIDER_FAILED)
 
 
-def _says(rule: Rule, reasons: frozenset[str], reason: str, message: str) -> bool:
+def _matches(rule: Rule, reasons: frozenset[str], reason: str, message: str) -> bool:
     return (not reasons or reason in reasons) and (rule.message is None or bool(rule.message(message)))
 
 
-def _failed(pod: Pod) -> Evidence | None:
+def _from_failed_pod(pod: Pod) -> Evidence | None:
+    """Classify a pod in the phase Failed."""
     for rule in rules.FAILED:
-        if _says(rule, rule.pod_reasons, pod.reason, pod.message):
+        if _matches(rule, rule.pod_reasons, pod.reason, pod.message):
             return Evidence(
                 verdict=rule.verdict, rule=rule.name, reason=pod.reason or "Rejected", message=pod.message
             )
     if pod.reason and not pod.started_at and not pod.troubles:
         return Evidence(verdict=Verdict.AVOID, rule=rules.REJECTED, reason=pod.reason, message=pod.message)
-    return _by_container(pod, (), None)
+    return _from_containers(pod, (), None)
 
 
-def _by_container(pod: Pod, events: Sequence[PodEvent], settings: Settings | None) -> Evidence | None:
-    """Without `settings` the pod has failed for good, and there is nothing to wait for."""
+def _from_containers(pod: Pod, events: Sequence[PodEvent], settings: Settings | None) -> Evidence | None:
+    """Classify the containers' states. `settings` is None for a Failed pod, which counts at once."""
     for rule in rules.CONTAINERS if pod.troubles else ():
         for trouble in pod.troubles:
             if trouble.reason in rule.container_reasons and not trouble.recovered:
@@ -78,20 +85,21 @@ def _evidence(
     )
 
 
-def _waiting(pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Evidence | None:
+def _from_waiting_pod(pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Evidence | None:
+    """Classify a bound pod in which nothing has started, by its newest event that matches a rule."""
     if virtual := (Trouble(pod.reason, pod.message) if pod.reason == "ProviderFailed" else pod.unscheduled):
         return _evidence(Verdict.AVOID, rules.PROVIDER_FAILED, virtual, pod.bound_at, settings)
     if pod.has_sandbox or pod.troubles:
         return None
-    words = [(rule, event) for event in events if (rule := _event_rule(event))]
-    # The kubelet's general time-out follows whatever really went wrong, a missing Secret too.
-    words = [word for word in words if word[0].name != rules.VOLUME_TIMEOUT] or words
-    if words:
-        rule, event = words[-1]
+    matches = [(rule, event) for event in events if (rule := _event_rule(event))]
+    # A general volume time-out follows any cause, even a missing Secret, so prefer the cause.
+    matches = [match for match in matches if match[0].name != rules.VOLUME_TIMEOUT] or matches
+    if matches:
+        rule, event = matches[-1]
         # Time spent waiting through no fault of the node is not held against it.
-        excused = max((e.at for r, e in words if r.verdict == Verdict.IGNORE), default=0.0)
-        began = min(e.first_at for _, e in words if e.at > excused or e is event)
-        return _evidence(rule.verdict, rule.name, event, max(pod.bound_at, excused, began), settings)
+        ignored_until = max((e.at for r, e in matches if r.verdict == Verdict.IGNORE), default=0.0)
+        began = min(e.first_at for _, e in matches if e.at > ignored_until or e is event)
+        return _evidence(rule.verdict, rule.name, event, max(pod.bound_at, ignored_until, began), settings)
     if not pod.taken_up:
         silence = Trouble("KubeletSilent", "the kubelet has not reported on the pod")
         evidence = _evidence(Verdict.AVOID, rules.SILENT, silence, pod.bound_at, settings)
@@ -101,6 +109,6 @@ def _waiting(pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Eviden
 
 def _event_rule(event: PodEvent) -> Rule | None:
     return next(
-        (rule for rule in rules.EVENTS if _says(rule, rule.event_reasons, event.reason, event.message)),
+        (rule for rule in rules.EVENTS if _matches(rule, rule.event_reasons, event.reason, event.message)),
         None,
     )

@@ -1,4 +1,7 @@
-"""The built-in rules. In each table the first match decides."""
+"""The built-in rules, and the matching of the rules that users write in a policy.
+
+In each table of built-in rules, the first match decides.
+"""
 
 import re
 from collections.abc import Sequence
@@ -30,7 +33,7 @@ def _rule(
     )
 
 
-# For a Failed pod's own reason and message. The reasons of a rejection are an open set.
+# For a Failed pod's own reason and message. A kubelet can reject a pod with any reason.
 FAILED = (
     _rule(REJECTED, _AVOID, message=r"^Pod was rejected"),
     _rule(PROVIDER_FAILED, _AVOID, pod="ProviderFailed"),
@@ -42,6 +45,7 @@ FAILED = (
     _rule(REJECTED, _AVOID, message=r"^Pod "),  # Older kubelets.
 )
 
+# For the reason that a container is waiting or has terminated.
 CONTAINERS = (
     _rule("missing or invalid configuration", _IGNORE, container="CreateContainerConfigError"),
     _rule("bad image name", _IGNORE, container="InvalidImageName"),
@@ -99,8 +103,9 @@ _MAX_EVENTS = 16
 
 
 def by_rule(rule: Rule, pod: Pod, events: Sequence[PodEvent], settings: Settings) -> Evidence | None:
+    """Return the evidence if the pod matches a user's rule. `events` must be sorted, oldest first."""
     own = [Trouble(pod.reason, pod.message)] if pod.reason or pod.message else []
-    # What came before the pod's latest progress is over, and so are exits caused by its deletion.
+    # Ignore warnings from before the pod's latest progress, and exits caused by its deletion.
     progress = max(pod.bound_at, pod.started_at, *(e.at for e in events if e.reason == PULLING))
     warnings = [
         Trouble(e.reason, e.message, at=e.at) for e in events if e.reason != PULLING and e.at >= progress

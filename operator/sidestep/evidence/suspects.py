@@ -1,4 +1,7 @@
-"""Nodes that several workloads avoid while they run elsewhere. This is only ever reported."""
+"""Finds suspect nodes: those that several workloads avoid while they run elsewhere.
+
+Sidestep only reports these nodes, and never acts on them.
+"""
 
 from collections import Counter
 
@@ -7,7 +10,7 @@ from sidestep.model.store import Store
 
 
 def suspect_nodes(store: Store, now: float) -> dict[str, int]:
-    """Each suspect node, with the number of workloads that avoid it."""
+    """Return each suspect node, with the number of workloads that avoid it while they run elsewhere."""
     counts = Counter(
         record.name
         for detour in store.detours
@@ -18,6 +21,6 @@ def suspect_nodes(store: Store, now: float) -> dict[str, int]:
 
 
 def is_current(record: NodeRecord, store: Store) -> bool:
-    """A node that was deleted or re-created has lost its record."""
+    """Check that the record's node still exists, and has not been re-created under the same name."""
     node = store.nodes.named("", record.name)
     return node is not None and record.node_uid in (node.uid, "")

@@ -1,4 +1,4 @@
-"""What a pod's state says about its node."""
+"""Defines Evidence, the result of classifying a pod."""
 
 from collections.abc import Sequence
 
@@ -14,27 +14,34 @@ _CONTAINER_EVENTS = frozenset({"Failed", "BackOff", "ErrImageNeverPull", "Inspec
 
 
 class Evidence(msgspec.Struct, frozen=True, kw_only=True):
+    """What a pod shows about its node: the rule that matched, its verdict, and from when it counts."""
+
     verdict: Verdict
     rule: str
     reason: str
     message: str = ""
-    # It counts once it has stood from `since` for `after` seconds.
+    # It counts once it has lasted `after` seconds from `since`.
     since: float = 0.0
     after: float = 0.0
-    # A state that lasts, and not something that happened once.
+    # True for a lasting state, such as a failing mount; False for a single failure, such as an exit.
     stuck: bool = False
 
     @property
     def due(self) -> float:
+        """The time from which this counts against the node."""
         return self.since + self.after
 
     @property
     def blames(self) -> bool:
+        """Whether the verdict can count against the node."""
         return self.verdict != Verdict.IGNORE
 
 
 def troubled_since(pod: Pod, events: Sequence[PodEvent]) -> float | None:
-    """When a container's trouble began, which its status omits. None until a pull's failure is reported."""
+    """Return when a container began to fail, which its status does not say.
+
+    Return None while an image is being pulled and no failure has been reported in an event.
+    """
     reported = [event.first_at for event in events if event.reason in _CONTAINER_EVENTS]
     if not reported and any(event.reason == PULLING for event in events):
         return None

@@ -17,11 +17,12 @@ class Condition(msgspec.Struct, frozen=True, gc=False, rename="camel"):
 
 
 def condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
-    return Condition(kind, str(holds), reason, clip(printable(message), 1024))
+    """Build a condition whose message is one printable line of bounded length."""
+    return Condition(str(kind), str(holds), str(reason), clip(printable(message), 1024))
 
 
 def stamped(new: Iterable[Condition], old: Iterable[Condition], now: float) -> tuple[Condition, ...]:
-    """`new`, each with the time at which its status last changed."""
+    """Return `new` with transition times: kept from `old` where the status is the same, else `now`."""
     times = {(c.type, c.status): c.last_transition_time for c in old}
     return tuple(
         msgspec.structs.replace(c, last_transition_time=times.get((c.type, c.status)) or format_time(now))

@@ -1,4 +1,4 @@
-"""What a pod's container statuses say: whether anything has run, and what has gone wrong."""
+"""Reads a pod's container statuses: whether anything has run, and what has gone wrong."""
 
 import sys
 
@@ -24,6 +24,7 @@ class Trouble(msgspec.Struct, frozen=True, gc=False):
 
 
 def first_start(status: Json, containers: list[Json], ready: Json, bound_at: float) -> float:
+    """Return when any container of the pod first ran, or 0 if none has. `bound_at` stands in if unknown."""
     starts = []
     for container in containers:
         restarted = container.get("restartCount")
@@ -33,7 +34,7 @@ def first_start(status: Json, containers: list[Json], ready: Json, bound_at: flo
                 # After a restart the first start is no longer on record.
                 first = 0.0 if restarted else parse_time(run.get("startedAt"))
                 starts.append(first if first > 0 else bound_at)
-        # Only the last attempt is shown, so earlier runs are told by a lost container or a lost readiness.
+        # The status shows only the last attempt. A lost container or lost readiness shows an earlier run.
         lost = ((container.get("lastState") or {}).get("terminated") or {}).get("reason") == _LOST
         if lost or (
             restarted
@@ -46,6 +47,7 @@ def first_start(status: Json, containers: list[Json], ready: Json, bound_at: flo
 
 
 def parse_trouble(state: Json, *, recovered: bool = False) -> Trouble:
+    """Read a container's waiting or terminated state, or a pod condition."""
     return Trouble(
         sys.intern(clip(state.get("reason") or "", 128)),
         clip(state.get("message") or ""),
@@ -56,6 +58,7 @@ def parse_trouble(state: Json, *, recovered: bool = False) -> Trouble:
 
 
 def troubles_of(containers: list[Json]) -> tuple[Trouble, ...]:
+    """Return each container's last exit with an error, and any unusual reason for which it waits."""
     found = []
     for container in containers:
         state = container.get("state") or {}

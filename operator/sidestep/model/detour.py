@@ -1,4 +1,4 @@
-"""The record of a Detour: all that Sidestep remembers about one workload."""
+"""The Detour resource, in which Sidestep stores where one workload's pods have failed."""
 
 import hashlib
 import re
@@ -11,15 +11,19 @@ from sidestep.model.record import Json, Record, Ref, identity
 from sidestep.model.times import format_time, parse_time
 
 MAX_NODES = 100
+MAX_REFUSALS = 100
 GROUP_KIND = "Group"
 
 
 class NodeRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="camel"):
+    """The failures of one workload on one node, and until when the node is avoided."""
+
     name: str
     node_uid: str = msgspec.field(default="", name="nodeUID")
     reason: str = ""
     message: str = ""
     failures: int = 1
+    # How many times `avoidFor` has been doubled.
     repeats: int = 0
     since: float = 0.0
     last_failure_at: float = 0.0
@@ -31,6 +35,8 @@ class NodeRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="ca
 
 
 class Backoff(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="camel"):
+    """The delay that one revision's new pods spend behind the back-off gate."""
+
     revision: str = ""
     # Changes when the workload's template does.
     template: str = ""
@@ -38,25 +44,39 @@ class Backoff(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="camel
     since: float = 0.0
 
 
+class Refusal(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """Why the last attempt to evict a pod failed. The operator stores this for `sidestep explain`."""
+
+    pod_uid: str = msgspec.field(name="podUID")
+    reason: str
+    message: str = ""
+
+
 class Detour(Record, frozen=True, kw_only=True, gc=False):
+    """One workload's node records, back-offs and conditions."""
+
     workload: Ref
     generation: int = 0
     mode: str = ""
+    # What sets the mode, as in `OptIn.decided_by`.
+    mode_source: str = ""
     nodes: tuple[NodeRecord, ...] = ()
-    # Records that have run out, kept to recognise a repeat.
+    # Expired records, kept to recognise a repeated failure.
     ended: tuple[NodeRecord, ...] = ()
     backoffs: tuple[Backoff, ...] = ()
     # Revisions of which a pod has started since the failures began.
     proven: tuple[str, ...] = ()
     last_eviction_at: float = 0.0
+    refusals: tuple[Refusal, ...] = ()
     conditions: tuple[Condition, ...] = ()
 
     @property
     def empty(self) -> bool:
+        """Whether it holds nothing worth storing."""
         return not (self.nodes or self.ended or self.backoffs)
 
     def avoided(self, now: float) -> list[NodeRecord]:
-        """The records in force, newest first."""
+        """Return the records that have not expired, newest first."""
         active = (record for record in self.nodes if record.expires_at > now)
         return sorted(active, key=lambda record: (-record.last_failure_at, record.name))
 
@@ -65,6 +85,7 @@ class Detour(Record, frozen=True, kw_only=True, gc=False):
 
 
 def detour_name(workload: Ref) -> str:
+    """Return the name of the workload's Detour, which is the same for every version of its API group."""
     digest = hashlib.sha256("/".join((workload.group, workload.kind, workload.name, workload.uid)).encode())
     stem = re.sub(r"[^a-z0-9]+", "-", f"{workload.kind}-{workload.name}".lower())[:52].strip("-")
     return f"{stem}-{digest.hexdigest()[:10]}"
@@ -91,16 +112,19 @@ def parse_detour(body: Json) -> Detour:
         workload=msgspec.convert(body["spec"]["workload"], Ref),
         generation=body["metadata"].get("generation", 0),
         mode=status.get("mode", ""),
+        mode_source=status.get("modeSource") or "",
         nodes=msgspec.convert(_load(status.get("nodes")), tuple[NodeRecord, ...]),
         ended=msgspec.convert(_load(status.get("ended")), tuple[NodeRecord, ...]),
         backoffs=msgspec.convert(_load(status.get("backoffs")), tuple[Backoff, ...]),
         proven=tuple(status.get("provenRevisions") or ()),
         last_eviction_at=parse_time(status.get("lastEvictionAt")),
+        refusals=msgspec.convert(status.get("refusals") or (), tuple[Refusal, ...]),
         conditions=parse_conditions(status),
     )
 
 
 def detour_status(detour: Detour) -> Json:
+    """Return the Detour's status, for a create or a merge patch."""
     shown = [record.name for record in detour.nodes]
     status: Json = {
         "mode": detour.mode,
@@ -109,10 +133,12 @@ def detour_status(detour: Detour) -> Json:
         "ended": _dump(detour.ended),
         "backoffs": _dump(detour.backoffs),
         "provenRevisions": list(detour.proven),
-        # Status is no subresource, so that one write stores a first record; each write is a generation.
+        # Status is not a subresource here, so this write will raise the generation by one.
         "conditions": dump_conditions(detour.conditions, detour.generation + 1),
     }
-    # In a merge patch, null removes it.
+    # In a merge patch, null removes a field.
+    status["modeSource"] = detour.mode_source or None
+    status["refusals"] = _dump(detour.refusals) or None
     status["until"] = format_time(max(record.expires_at for record in detour.nodes)) if detour.nodes else None
     if detour.last_eviction_at:
         status["lastEvictionAt"] = format_time(detour.last_eviction_at, "milliseconds")
@@ -120,6 +146,7 @@ def detour_status(detour: Detour) -> Json:
 
 
 def dump_detour(detour: Detour) -> Json:
+    """Return the object to create. The workload owns it, so that it is garbage-collected with that."""
     workload = msgspec.to_builtins(detour.workload)
     meta: Json = {"name": detour.name, "namespace": detour.namespace}
     if detour.workload.uid:
@@ -129,5 +156,5 @@ def dump_detour(detour: Detour) -> Json:
         "kind": "Detour",
         "metadata": meta,
         "spec": {"workload": workload},
-        "status": detour_status(detour),
+        "status": {field: value for field, value in detour_status(detour).items() if value is not None},
     }

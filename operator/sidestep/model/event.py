@@ -1,4 +1,4 @@
-"""The record of an event about a pod."""
+"""What Sidestep keeps of a Kubernetes Event about a pod."""
 
 import sys
 
@@ -10,6 +10,8 @@ PULLING = "Pulling"
 
 
 class PodEvent(Record, frozen=True, kw_only=True, gc=False):
+    """A Warning or Pulling event, with the times at which it was first and last seen."""
+
     pod_uid: str
     reason: str
     message: str = ""
@@ -18,6 +20,7 @@ class PodEvent(Record, frozen=True, kw_only=True, gc=False):
 
 
 def parse_event(body: Json) -> PodEvent | None:
+    """Read an Event, or return None unless it is a Warning or Pulling event about a pod."""
     about, reason = body.get("involvedObject") or {}, body.get("reason") or ""
     if about.get("kind") != "Pod" or not (body.get("type") == "Warning" or reason == PULLING):
         return None

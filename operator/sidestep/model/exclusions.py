@@ -1,4 +1,4 @@
-"""What Sidestep added to a pod's affinity, and how to take it out again."""
+"""Describes what Sidestep added to a pod's node affinity, and removes it again."""
 
 import copy
 from functools import lru_cache
@@ -14,7 +14,7 @@ NAME_FIELD = "metadata.name"
 
 
 class Exclusions(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, rename="camel"):
-    """The value of the annotation `sidestep.dev/exclusions`."""
+    """The value of the annotation `sidestep.dev/exclusions`: node names, and the requirements for them."""
 
     required: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()
@@ -31,6 +31,7 @@ NO_EXCLUSIONS = Exclusions()
 
 @lru_cache(maxsize=256)
 def parse_exclusions(annotation: str | None) -> Exclusions:
+    """Read the annotation. Users can edit it, so a malformed value counts as no exclusions."""
     try:
         return msgspec.json.decode(annotation, type=Exclusions) if annotation else NO_EXCLUSIONS
     except (msgspec.MsgspecError, RecursionError):
@@ -38,6 +39,7 @@ def parse_exclusions(annotation: str | None) -> Exclusions:
 
 
 def as_term(requirements: tuple[Requirement, ...]) -> Json:
+    """Return the requirements as one nodeSelectorTerm."""
     term: Json = {}
     for r in requirements:
         where = "matchFields" if r.key == NAME_FIELD else "matchExpressions"
@@ -46,7 +48,7 @@ def as_term(requirements: tuple[Requirement, ...]) -> Json:
 
 
 def without(affinity: Json | None, exclusions: Exclusions) -> Json:
-    """A copy of `affinity` as its author wrote it."""
+    """Return a copy of `affinity` without our exclusions, as its author wrote it."""
     result = copy.deepcopy(affinity or {})
     node_affinity = result.get("nodeAffinity") or {}
     terms = (node_affinity.get(REQUIRED) or {}).get("nodeSelectorTerms") or []
@@ -69,7 +71,7 @@ def without(affinity: Json | None, exclusions: Exclusions) -> Json:
 
 def _remove(term: Json, ours: Json) -> None:
     if term == ours:
-        return  # Emptied, it would match no node, which its author cannot have meant.
+        return  # An empty term would match no node, so this one must be the author's own.
     for where, requirements in ours.items():
         for requirement in requirements:
             if requirement in (term.get(where) or ()):

@@ -1,10 +1,10 @@
-"""How far Sidestep may go."""
+"""The modes in which a feature can run: Disabled, Observe and Enforce."""
 
 import enum
 
 
 class Mode(enum.IntEnum):
-    """Ordered from the weakest, so that `min` gives the mode in force."""
+    """A mode. They are ordered from weakest to strongest, so that `min` gives the one in force."""
 
     DISABLED = 0
     OBSERVE = 1
@@ -22,4 +22,5 @@ _SPELLINGS = {
 
 
 def parse_mode(text: str) -> Mode | None:
+    """Read a mode in any accepted spelling, or return None."""
     return _SPELLINGS.get("".join(text.split()).lower())

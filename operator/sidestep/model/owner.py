@@ -1,4 +1,4 @@
-"""The record of an object in a pod's controller chain."""
+"""What Sidestep keeps of a pod's owners, such as its ReplicaSet and Deployment."""
 
 import re
 
@@ -8,7 +8,7 @@ from sidestep.model.record import Json, Labels, Ref, controller_of, our_annotati
 
 
 class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
-    """What decides whether a Job can afford to lose a pod."""
+    """The parts of a Job that decide whether it can afford to lose a pod."""
 
     limit: int = 6
     limit_per_index: int | None = None
@@ -23,6 +23,8 @@ class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Owner(msgspec.Struct, frozen=True, kw_only=True):
+    """One object in a pod's chain of controllers. It is not `readable` if it is gone or forbidden."""
+
     ref: Ref
     readable: bool = True
     annotations: Labels = {}
@@ -38,7 +40,7 @@ Chain = tuple[Owner, ...]
 
 
 def needs_body(ref: Ref) -> bool:
-    """Whether `parse_owner` reads more than metadata."""
+    """Check whether `parse_owner` needs more than the metadata of this kind."""
     return ref.is_a("batch", "Job") or ref.is_a("apps", "StatefulSet")
 
 
@@ -74,13 +76,17 @@ def _budget(spec: Json, status: Json) -> JobBudget:
 
 
 def count_indexes(text: str) -> int:
-    """In a Job's list such as "1,3-5"."""
+    """Count the indexes in a Job's list, such as the four in "1,3-5"."""
     spans = re.findall(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", text)
     return sum(int(last or first) - int(first) + 1 for first, last in spans)
 
 
 def speaking(chain: Chain) -> Chain:
-    """The owners whose annotations count. A ReplicaSet keeps those removed from its Deployment."""
+    """Return the owners whose annotations count.
+
+    A Deployment's ReplicaSet is left out, because it keeps its copy of an annotation that has been removed
+    from the Deployment.
+    """
     return tuple(
         owner
         for owner in chain

@@ -11,7 +11,7 @@ _DURATION = re.compile(f"(?:{_PART.pattern}){{1,4}}")
 
 
 def parse_time(text: str | None) -> float:
-    """Seconds since the epoch; 0 for a missing time."""
+    """Return an RFC 3339 time as seconds since the epoch, or 0 for a missing one."""
     return datetime.fromisoformat(text).timestamp() if text else 0.0
 
 
@@ -26,7 +26,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: 45s, 2m30s, 1h5m."""
+    """Format a duration with its two largest units: 45s, 2m30s, 1h5m."""
     hours, rest = divmod(max(0, round(seconds)), 3600)
     parts = [(hours, "h"), (rest // 60, "m"), (0 if hours else rest % 60, "s")]
     return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"

@@ -1,4 +1,4 @@
-"""Which workload a pod belongs to, and what it has opted in to."""
+"""Works out which workload a pod belongs to, and what that has opted in to."""
 
 import msgspec
 
@@ -16,7 +16,9 @@ _GATE_OPTS_IN = (f"the gate {names.STEER_GATE}", {names.STEERING: "enforce"})
 
 
 class PodWorkload(msgspec.Struct, frozen=True, kw_only=True):
-    # A pod with no controller and no group is its own workload, and no pod comes after it.
+    """A pod's workload, its chain of owners, and its steering mode and policy."""
+
+    # The pod itself, if it has no controller and no group.
     workload: Ref
     chain: Chain
     opt_in: OptIn
@@ -31,23 +33,27 @@ class PodWorkload(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def job(self) -> JobBudget | None:
-        """If the pod's direct controller is a Job."""
+        """The Job's retry budget, if the pod's direct controller is a Job."""
         return self.chain[0].job if self.chain else None
 
     @property
     def template(self) -> str:
+        """A string that changes when the workload's pod template does."""
         return "/".join(owner.template for owner in speaking(self.chain))
 
     @property
     def alone(self) -> bool:
+        """Whether the pod has neither a controller nor a group, so that nothing will replace it."""
         return not self.chain and self.workload.kind != GROUP_KIND
 
 
 def came_gated(pod: Pod) -> bool:
+    """Check whether the pod was created with the steering gate, even if that has been removed since."""
     return names.STEER_GATE in pod.gates or names.GATED in pod.annotations
 
 
 def subject_of(pod: Pod, chain: Chain, store: Store, now: float) -> PodWorkload:
+    """Return the pod's workload: its group if it has one, else its top owner, else the pod itself."""
     sources = sources_of([("the pod", pod.annotations)], chain, pod.namespace, store)
     if came_gated(pod):
         sources.append(_GATE_OPTS_IN)
@@ -61,4 +67,5 @@ def subject_of(pod: Pod, chain: Chain, store: Store, now: float) -> PodWorkload:
 
 
 def group_ref(name: str) -> Ref:
+    """Return the reference that stands for the pods with this `sidestep.dev/group` annotation."""
     return Ref(names.API_VERSION, GROUP_KIND, clip(name.strip(), 253))

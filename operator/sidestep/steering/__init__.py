@@ -1,1 +1,1 @@
-"""Where a workload failed and what to do about it: records and a clock in, a plan out."""
+"""Keeps a workload's new pods off the nodes on which its pods have failed, and replaces stuck pods."""

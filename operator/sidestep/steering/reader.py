@@ -1,7 +1,10 @@
-"""Gathers a workload's pods with their owners, for the operator and for `explain` alike."""
+"""Reads a workload's pods, owners and Detour.
+
+The functions serve the operator and the commands alike. WorkloadReader lists from the API server what the
+operator has from its watches, so that `sidestep explain` can repeat the operator's decision.
+"""
 
 import contextlib
-import time
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -12,7 +15,7 @@ from sidestep.kube.owners import ANY_AGE, FRESH, Owners
 from sidestep.kube.resources import NAMESPACES, POLICIES
 from sidestep.kube.webhooks import covers, steering_scope
 from sidestep.model.detour import GROUP_KIND, Detour, detour_name
-from sidestep.model.modes import Mode
+from sidestep.model.modes import parse_mode
 from sidestep.model.names import POLICY, WORKLOAD_GROUP
 from sidestep.model.optin import first, sources_of
 from sidestep.model.pod import Pod, parse_pod
@@ -20,13 +23,16 @@ from sidestep.model.policy import Policy
 from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload, came_gated, subject_of
-from sidestep.steering.core.evictions import NOT_EVICTED, REFUSED, namespace_brake
-from sidestep.steering.core.reasons import Block
+from sidestep.steering.core.evictions import namespace_brake
+from sidestep.steering.core.reasons import Block, BlockReason, ConditionReason
 from sidestep.steering.core.snapshot import Member, Snapshot, member
+
+# How `Store.ceiling` names the operator's flag.
+_MODE_FLAG = "--mode"
 
 
 def relatives(store: Store, namespace: str, workload: Ref, seeds: Iterable[Pod]) -> list[Pod]:
-    """The seeds and every pod that could share their workload, less those that failed without starting."""
+    """Return the `seeds` and all pods that may share their workload, except those that failed unstarted."""
     pods = {pod.uid: pod for pod in seeds}
     for controller in {workload.uid, *(pod.controller.uid for pod in pods.values() if pod.controller)}:
         pods.update((pod.uid, pod) for pod in store.pods_by_controller[controller])
@@ -39,6 +45,7 @@ def relatives(store: Store, namespace: str, workload: Ref, seeds: Iterable[Pod])
 async def members_of(
     pods: Iterable[Pod], owners: Owners, store: Store, now: float, *, max_age: float = FRESH
 ) -> list[Member]:
+    """Return each pod with its workload and its evidence. Owners are read at most `max_age` seconds old."""
     subjects: dict[object, PodWorkload] = {}
     found = []
     for pod in list(pods):
@@ -54,37 +61,41 @@ async def members_of(
 
 
 async def brake_in(namespace: str, owners: Owners, store: Store, now: float) -> Block | None:
+    """Return the namespace brake if it is on. This reads the owners of all the namespace's bound pods."""
     pods = [pod for pod in store.pods.within(namespace) if pod.node and pod.live]
     return namespace_brake(await members_of(pods, owners, store, now, max_age=6 * FRESH), now)
 
 
-def _template(owner: Ref, body: Json) -> Json:
-    """Only the built-in kinds are known to keep a pod template there."""
+def _pod_template(owner: Ref, body: Json) -> Json:
+    """Return the owner's pod template, or nothing for a custom kind, whose layout is not known."""
     spec = (body.get("spec") or {}) if owner.group in ("", "apps", "batch") else {}
     template: Json = ((spec.get("jobTemplate") or {}).get("spec") or spec).get("template") or {}
     return template
 
 
-def _stored_refusal(detour: Detour, pods: list[Pod]) -> dict[str, tuple[Block, float]]:
-    """Only the operator knows that an eviction was tried and refused."""
+def _stored_refusals(detour: Detour) -> dict[str, tuple[Block, float]]:
+    """Return the refused evictions that the operator has stored, in the form of `Snapshot.refused`."""
+    known = set(BlockReason)
     return {
-        pod.uid: (Block(c.reason, c.message.partition(NOT_EVICTED)[2].rstrip(".")), 0.0)
-        for c in detour.conditions
-        if c.reason in ("RateLimited", REFUSED)
-        for pod in pods
+        r.pod_uid: (Block(BlockReason(r.reason), r.message), 0.0)
+        for r in detour.refusals
+        if r.reason in known
     }
 
 
 class WorkloadReader:
+    """Fills a Store for one command, with as much as the user is allowed to read."""
+
     def __init__(self, client: Client, namespace: str) -> None:
         self.store = Store()
-        # What the user may not read.
+        # The resources that the user is forbidden to list.
         self.unread: list[str] = []
         self._client = client
         self._namespace = namespace
         self._owners = Owners(client)
 
     async def read(self, *wanted: sources.Source, namespace: str = "") -> None:
+        """List these resources into the Store, and note in `unread` those that are forbidden."""
         for source in wanted:
             try:
                 await sources.fill(self._client, self.store, [source], namespace)
@@ -94,7 +105,7 @@ class WorkloadReader:
                 self.unread.append(str(source.resource) + ("" if namespace else " of the whole cluster"))
 
     async def members(self) -> list[Member]:
-        """Every pod of the namespace."""
+        """Read and return every pod of the namespace, with its workload and its evidence."""
         await sources.fill(self._client, self.store, [sources.PODS, sources.DETOURS], self._namespace)
         await self.read(sources.EVENTS, namespace=self._namespace)
         await self.read(sources.POLICIES)
@@ -104,43 +115,45 @@ class WorkloadReader:
         return await self._members(list(self.store.pods))
 
     async def stand_in(self, owner: Ref) -> Member:
-        """A pod as `owner` would make it, for a workload that has none just now."""
+        """Return a pod like those that `owner` would create, for a workload that has none now."""
         template: Json = {"metadata": {"annotations": {WORKLOAD_GROUP: owner.name}}}
         if owner.kind != GROUP_KIND:
             resource = await self._client.find(owner.api_version, owner.kind)
             body = await self._client.get(resource, self._namespace, owner.name) if resource else None
-            template = _template(owner, body or {})
+            template = _pod_template(owner, body or {})
         pod = parse_pod(
             {**template, "metadata": {**(template.get("metadata") or {}), "namespace": self._namespace}}
         )
         return (await self._members([pod if owner.kind == GROUP_KIND else replace(pod, controller=owner)]))[0]
 
     async def _members(self, pods: list[Pod]) -> list[Member]:
-        members = await members_of(pods, self._owners, self.store, time.time())
+        members = await members_of(pods, self._owners, self.store, self._client.clock.now())
         if not any(entry.startswith(str(POLICIES)) for entry in self.unread):
             return members
-        # A policy that the user may not read must not be said to be missing.
+        # The user may not list policies. Assume that the named ones exist, rather than report them missing.
         for pod, subject, _ in members:
             places = sources_of([("", pod.annotations)], subject.chain, pod.namespace, self.store)
             if named := first(places, POLICY):
                 self.store.policies.put(Policy(name=named[1].strip(), uid=named[1].strip()))
-        return await members_of(pods, self._owners, self.store, time.time())
+        return await members_of(pods, self._owners, self.store, self._client.clock.now())
 
     def detour(self, workload: Ref) -> Detour:
+        """Return the workload's Detour, or an empty one if it has none."""
         name = detour_name(workload)
         found = self.store.detours.named(self._namespace, name)
         return found or Detour(namespace=self._namespace, name=name, workload=workload)
 
     async def snapshot(self, workload: Ref, pods: list[Pod]) -> Snapshot:
+        """Read the rest of what a decision needs, and return the snapshot that the operator would take."""
         detour = self.detour(workload)
         await self.read(sources.NODES)
         await self.read(*sources.STORAGE, *await sources.dra_sources(self._client), namespace=self._namespace)
         if detour.nodes:
             await self.read(sources.PODS)  # For the room on other nodes.
-        # For tenants, who may not read it from the operator's Lease.
-        if any("set by --mode" in condition.message for condition in detour.conditions):
-            self.store.mode = min(self.store.mode, Mode[detour.mode.upper()])
-        webhook = all(condition.reason != "NoSteeringPath" for condition in detour.conditions)
+        # Tenants may read neither the operator's Lease nor its webhook, so the Detour stands in for both.
+        if detour.mode_source == _MODE_FLAG and (mode := parse_mode(detour.mode)) is not None:
+            self.store.mode = min(self.store.mode, mode)
+        webhook = all(c.reason != ConditionReason.NO_STEERING_PATH for c in detour.conditions)
         with contextlib.suppress(ApiError):
             webhook = covers(await steering_scope(self._client), self._namespace, self.store)
         return Snapshot(
@@ -149,6 +162,6 @@ class WorkloadReader:
             members=await self._members(pods),
             stored_at={record.name: record.since for record in detour.nodes},
             webhook=webhook,
-            refused=_stored_refusal(detour, pods),
-            brake=await brake_in(self._namespace, self._owners, self.store, time.time()),
+            refused=_stored_refusals(detour),
+            brake=await brake_in(self._namespace, self._owners, self.store, self._client.clock.now()),
         )

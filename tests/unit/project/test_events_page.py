@@ -1,13 +1,13 @@
 import ast
+import importlib
 import re
 
 from scripts import ROOT
 from sidestep.claims.core.findings import Reason
-from sidestep.claims.core.messages import EventReason
 
 SOURCE = ROOT / "operator/sidestep"
-# These hand (reason, message) pairs to a handler.
-PAIR_MAKERS = ("model/optin.py", "claims/core/messages.py")
+# This hands (reason, message) pairs to a controller.
+PAIR_MAKER = SOURCE / "claims/core/messages.py"
 
 
 def words(node):
@@ -15,19 +15,23 @@ def words(node):
     return {text for text in texts if re.fullmatch(r"([A-Z][a-z]+)+", text)}
 
 
+def reasons_in(path):
+    """The members of any class called EventReason, and the reasons that are posted as literals."""
+    module = ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+    posts = "controller" in module.split(".") or module.startswith("sidestep.app.")
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ClassDef) and node.name == "EventReason":
+            yield from importlib.import_module(module).EventReason
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").lstrip("_") == "event":
+            yield from (word for argument in node.args for word in words(argument))
+        elif posts and isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "reason":
+            yield from words(node.value)
+        elif path == PAIR_MAKER and isinstance(node, ast.Tuple) and len(node.elts) == 2:
+            yield from words(node.elts[0])
+
+
 def reasons_in_the_code():
-    found = {*Reason, *EventReason}
-    for path in (*SOURCE.glob("*/controller/*.py"), *SOURCE.glob("app/*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and getattr(node.func, "attr", "").lstrip("_") == "event":
-                found.update(*map(words, node.args))
-            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "reason":
-                found |= words(node.value)
-    for name in PAIR_MAKERS:
-        for node in ast.walk(ast.parse((SOURCE / name).read_text())):
-            if isinstance(node, ast.Tuple) and len(node.elts) == 2:
-                found |= words(node.elts[0])
-    return found
+    return {*Reason, *(reason for path in SOURCE.rglob("*.py") for reason in reasons_in(path))}
 
 
 def test_the_page_lists_exactly_the_reasons_that_are_posted():

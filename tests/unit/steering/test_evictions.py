@@ -4,13 +4,14 @@ from msgspec.structs import replace
 
 from sidestep.model import names
 from sidestep.model.containers import Trouble
+from sidestep.model.detour import MAX_REFUSALS, dump_detour, parse_detour
 from sidestep.model.exclusions import Exclusions
 from sidestep.model.owner import parse_owner
 from sidestep.model.pod import parse_pod
 from sidestep.model.quantity import ONE
 from sidestep.runtime.writer import EvictionLimiter
 from sidestep.steering.core.evictions import namespace_brake
-from sidestep.steering.core.reasons import Block
+from sidestep.steering.core.reasons import Block, BlockReason
 from tests.support.scene import Scene
 
 IGNORE_DISRUPTION = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
@@ -374,3 +375,13 @@ def test_a_kubelet_gets_ten_seconds_to_report_however_short_stuck_after_is():
     scene.pod("n0", taken_up=False)
     assert not scene.step(9).counted
     assert scene.step(1).counted
+
+
+def test_the_detour_stores_a_bounded_number_of_refusals_by_pod():
+    scene = Scene()
+    pods = [scene.stuck("n0") for _ in range(MAX_REFUSALS + 20)]
+    refused = {pod.uid: (Block(BlockReason.EVICTION_REFUSED, pod.uid * 100), 0.0) for pod in pods}
+    scene.verdicts(refused=refused)
+    stored = parse_detour(dump_detour(scene.detour)).refusals
+    assert len({refusal.pod_uid for refusal in stored}) == MAX_REFUSALS
+    assert all(r.message.startswith(r.pod_uid) and len(r.message) <= 512 for r in stored)

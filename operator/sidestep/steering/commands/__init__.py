@@ -1,1 +1,1 @@
-"""The command line of the steering feature."""
+"""Steering's commands: status, explain and clear."""

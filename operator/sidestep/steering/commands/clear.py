@@ -1,4 +1,4 @@
-"""`sidestep clear`"""
+"""`sidestep clear`: removes records from Detours, so that pods can use those nodes again."""
 
 import click
 from msgspec.structs import replace
@@ -38,9 +38,9 @@ async def command(
         node = ref.name
         ref = None
     if ref:
-        inquiry = WorkloadReader(client, here)
-        sample = await sample_of(ref, await inquiry.members(), inquiry)
-        detours = [inquiry.detour(sample.subject.workload)]
+        reader = WorkloadReader(client, here)
+        sample = await sample_of(ref, await reader.members(), reader)
+        detours = [reader.detour(sample.subject.workload)]
     else:
         detours = list(
             map(parse_detour, await client.items(DETOURS, "" if all_namespaces else namespace or ""))
@@ -53,11 +53,12 @@ async def command(
             say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
     if not cleared:
         if node:
-            await _check_spelling(client, node)
+            await _require_node(client, node)
         say("There was nothing to clear.")
 
 
-async def _check_spelling(client: Client, node: str) -> None:
+async def _require_node(client: Client, node: str) -> None:
+    """Fail if there is no such node, so that a mistyped name does not pass for nothing to clear."""
     try:
         await find_object(client, NODES, "", node)
     except ApiError as error:
@@ -66,6 +67,7 @@ async def _check_spelling(client: Client, node: str) -> None:
 
 
 async def _clear(client: Client, namespace: str, name: str, node: str | None) -> bool:
+    """Remove one node from a Detour, or delete the Detour. Return whether anything changed."""
     if node is None:
         return await client.delete(DETOURS, namespace, name)
     for _ in range(_ATTEMPTS):
@@ -80,7 +82,7 @@ async def _clear(client: Client, namespace: str, name: str, node: str | None) ->
             return False
         try:
             if nodes or ended:
-                # A repaired node is somewhere to go, so the back-off ends too.
+                # Pods can go to the repaired node now, so the back-off ends too.
                 status = detour_status(replace(detour, nodes=nodes, ended=ended, backoffs=()))
                 await client.patch(
                     DETOURS, namespace, name, {"metadata": preconditions(detour), "status": status}

@@ -1,6 +1,4 @@
-"""`sidestep explain`"""
-
-import time
+"""`sidestep explain`: repeats the operator's decision for one object, and prints the reasons."""
 
 import click
 
@@ -9,6 +7,7 @@ from sidestep.cli.notes import operator_notes
 from sidestep.cli.output import print_data, say_wrapped
 from sidestep.kube import sources
 from sidestep.kube.client import Client
+from sidestep.kube.clock import Clock
 from sidestep.model.record import Ref, printable
 from sidestep.steering.commands.targets import find_target, sample_of
 from sidestep.steering.core.explain import Explanation, explain_node, explain_pod, explain_workload
@@ -30,30 +29,30 @@ async def command(
     For example: pod/web-0, deploy/web, cronjob/backup, group/ci or node/worker-3.
     """
     namespace = options.scope(client, namespace)
-    ref, inquiry = await find_target(client, target, namespace), WorkloadReader(client, namespace)
+    ref, reader = await find_target(client, target, namespace), WorkloadReader(client, namespace)
     is_node = ref.is_a("", "Node")
-    notes = await operator_notes(client, operator_namespace, inquiry.store, "" if is_node else namespace)
-    explanation = await (_node if is_node else _pod_or_workload)(ref, inquiry)
-    if inquiry.unread:
-        notes.append(f"You may not list {', '.join(inquiry.unread)}, so this may be incomplete.")
+    notes = await operator_notes(client, operator_namespace, reader.store, "" if is_node else namespace)
+    explanation = await (_node if is_node else _pod_or_workload)(ref, reader, client.clock)
+    if reader.unread:
+        notes.append(f"You may not list {', '.join(reader.unread)}, so this may be incomplete.")
     if notes:
         explanation["Note"] = notes
     if not print_data(explanation, output):
         _print(explanation)
 
 
-async def _node(ref: Ref, inquiry: WorkloadReader) -> Explanation:
-    await inquiry.read(sources.NODES, sources.DETOURS, sources.POLICIES)
-    return explain_node(ref.name, inquiry.store, time.time())
+async def _node(ref: Ref, reader: WorkloadReader, clock: Clock) -> Explanation:
+    await reader.read(sources.NODES, sources.DETOURS, sources.POLICIES)
+    return explain_node(ref.name, reader.store, clock.now())
 
 
-async def _pod_or_workload(ref: Ref, inquiry: WorkloadReader) -> Explanation:
-    members = await inquiry.members()
-    sample = await sample_of(ref, members, inquiry)
+async def _pod_or_workload(ref: Ref, reader: WorkloadReader, clock: Clock) -> Explanation:
+    members = await reader.members()
+    sample = await sample_of(ref, members, reader)
     workload = sample.subject.workload
-    snapshot = await inquiry.snapshot(workload, [m.pod for m in members if m.subject.workload == workload])
+    snapshot = await reader.snapshot(workload, [m.pod for m in members if m.subject.workload == workload])
     sample = next((m for m in snapshot.members if m.pod.uid == sample.pod.uid), sample)
-    now = time.time()
+    now = clock.now()
     explain = explain_pod if sample.pod.uid and ref.uid == sample.pod.uid else explain_workload
     return explain(sample, snapshot, decide(snapshot, now), now)
 

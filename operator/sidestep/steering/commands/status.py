@@ -1,7 +1,6 @@
-"""`sidestep status`"""
+"""`sidestep status`: lists the nodes that each workload avoids."""
 
 import math
-import time
 
 import click
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from sidestep.model.detour import Detour
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration
 from sidestep.steering.core.explain import mode_now
+from sidestep.steering.core.reasons import ConditionType
 from sidestep.steering.reader import WorkloadReader
 
 
@@ -41,14 +41,14 @@ async def command(
     bodies = await client.items(resources.DETOURS, namespace, labels=selector)
     if print_data({"apiVersion": "v1", "kind": "List", "items": bodies}, output):
         return
-    inquiry = WorkloadReader(client, namespace)
-    store, now = inquiry.store, time.time()
+    reader = WorkloadReader(client, namespace)
+    store, now = reader.store, client.clock.now()
     for body in bodies:
         sources.DETOURS.put(store, body)
     notes = await operator_notes(client, operator_namespace, store, namespace)
     detours = [detour for detour in store.detours if detour.avoided(now)]
     if detours:
-        await inquiry.read(sources.NODES, sources.POLICIES)
+        await reader.read(sources.NODES, sources.POLICIES)
         detours = [replace(detour, mode=mode_now(detour, store, now)) for detour in detours]
         _print(detours, now, namespaces=not namespace, wide=output == "wide")
     else:
@@ -78,7 +78,7 @@ def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -
 
 
 def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
-    """A table would fold in the middle of the names that the next command needs."""
+    """Print a list for a narrow terminal, where a table would break names that users need to copy."""
     for detour in detours:
         say(f"{f'{detour.namespace}/' if namespaces else ''}{detour.workload} ({detour.mode})")
         for record in detour.avoided(now):
@@ -89,6 +89,7 @@ def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: 
 
 
 def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
+    """Return the notes under the table: suspect nodes, blocked evictions, back-offs and a pause."""
     notes = [
         f"Node {name} is suspect: {n} workloads avoid it." for name, n in suspect_nodes(store, now).items()
     ]
@@ -96,7 +97,7 @@ def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
         f"{detour.namespace}/{detour.workload}: {condition.message}"
         for detour in detours
         for condition in detour.conditions
-        if condition.type != "Steering" and condition.status == "True"
+        if condition.type != ConditionType.STEERING and condition.status == "True"
     ]
     if store.paused_until > now:
         left = (

@@ -1,4 +1,4 @@
-"""The KIND/NAME argument of `explain` and `clear`."""
+"""Resolves the KIND/NAME argument of `explain` and `clear`."""
 
 import click
 
@@ -13,7 +13,7 @@ from sidestep.steering.reader import WorkloadReader
 
 
 async def find_target(client: Client, words: tuple[str, ...], namespace: str) -> Ref:
-    """Takes KIND/NAME or KIND NAME. A Detour stands for its workload."""
+    """Return the object that KIND/NAME or KIND NAME names. For a Detour, return its workload."""
     kind, _, name = "/".join(words).partition("/")
     if not (kind and name):
         raise click.UsageError(
@@ -26,7 +26,7 @@ async def find_target(client: Client, words: tuple[str, ...], namespace: str) ->
 
 
 async def sample_of(target: Ref, members: list[Member], inquiry: WorkloadReader) -> Member:
-    """The pod that `target` is, or else the newest one under it."""
+    """Return the pod that `target` names, else its newest pod, else a pod made from its template."""
     under = [m for m in members if m.pod.uid == target.uid] or [
         m
         for m in members

@@ -1,8 +1,7 @@
-"""Wires steering into the operator."""
+"""Runs steering inside the operator: its webhook, its controllers and its gauges."""
 
 import asyncio
 import functools
-import time
 
 from sidestep.evidence.failures import Failures
 from sidestep.kube.webhooks import STEER_PATH, steering_scope
@@ -18,10 +17,11 @@ from sidestep.steering.core.cache import DetourCache
 
 
 async def install(runtime: Runtime) -> None:
+    """Add steering's webhook and loops to the Runtime."""
     store = runtime.store
-    memory, failures, actions = DetourCache(store, time.time), Failures(), Actions(runtime)
-    workloads = WorkloadController(runtime, memory, failures, actions)
-    triage = PodController(runtime, memory, failures, actions, workloads.add)
+    cache, failures, actions = DetourCache(store, runtime.clock.now), Failures(), Actions(runtime)
+    workloads = WorkloadController(runtime, cache, failures, actions)
+    pods = PodController(runtime, cache, failures, actions, workloads.add)
 
     async def check_webhook() -> None:
         workloads.webhook_scope = await steering_scope(runtime.client)
@@ -29,23 +29,24 @@ async def install(runtime: Runtime) -> None:
     led_until = 0.0
 
     async def lead() -> None:
+        """Run both controllers for as long as this replica holds the Lease."""
         nonlocal led_until
         failures.take_over(max(runtime.lease.previous_renewal, led_until))
         try:
-            await asyncio.gather(
-                workloads.queue.run(workloads.look_at_all), triage.queue.run(triage.look_at_all)
-            )
+            await asyncio.gather(workloads.queue.run(workloads.look_at_all), pods.queue.run(pods.look_at_all))
         finally:
-            led_until = time.time()
-            memory.discard_all()
+            led_until = runtime.clock.now()
+            cache.discard_all()
 
     def policy_changed(old: Policy | None, new: Policy | None) -> None:
-        if triage.queue.running and not (old and new and old.generation == new.generation):
-            triage.look_at_all()
+        if pods.queue.running and not (old and new and old.generation == new.generation):
+            pods.look_at_all()
 
     store.policies.listen(policy_changed)
-    runtime.webhooks[STEER_PATH] = functools.partial(review, runtime, memory)
-    runtime.replica_loops["survey"] = every(2, functools.partial(survey, runtime))
+    runtime.webhooks[STEER_PATH] = functools.partial(review, runtime, cache)
+    runtime.replica_loops["survey"] = every(2, functools.partial(survey, runtime), clock=runtime.clock)
     runtime.leader_loops.update(
-        steering=lead, policies=Policies(runtime).run, registration=every(10, check_webhook)
+        steering=lead,
+        policies=Policies(runtime).run,
+        registration=every(10, check_webhook, clock=runtime.clock),
     )

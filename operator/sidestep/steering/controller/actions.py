@@ -1,6 +1,6 @@
-"""Paths 2 and 3: patching a gated pod, and evicting a stuck one."""
+"""Carries out a plan's changes to pods: patches gated pods, and evicts stuck or unschedulable ones."""
 
-import time
+from typing import Protocol
 
 from cachetools import TTLCache
 
@@ -9,33 +9,42 @@ from sidestep.kube.resources import PODS
 from sidestep.model.detour import Detour
 from sidestep.model.pod import parse_pod
 from sidestep.model.record import Json
-from sidestep.runtime.manager import Runtime, report
+from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.writer import WriteSkipped
 from sidestep.steering.controller import metrics
 from sidestep.steering.core import replacement
 from sidestep.steering.core.evictions import REFUSED, Eviction
 from sidestep.steering.core.gates import Adjustment
 from sidestep.steering.core.patches import gated_patch, label_rule
-from sidestep.steering.core.reasons import Block
+from sidestep.steering.core.reasons import Block, BlockReason
 
 _RATE_LIMITED = Block(
-    "RateLimited", "eviction.maxPerMinute is used up, and it waits for its namespace's turn"
+    BlockReason.RATE_LIMITED, "eviction.maxPerMinute is used up, and it waits for its namespace's turn"
 )
 
 
+class _Runtime(HasClient, HasClock, HasOwners, HasStore, HasWriter, Protocol):
+    """The parts of the Runtime that this module uses."""
+
+
 class Actions:
-    def __init__(self, runtime: Runtime) -> None:
+    """Writes to pods, and remembers for a minute which evictions went through and which were refused."""
+
+    def __init__(self, runtime: _Runtime) -> None:
         self._runtime = runtime
-        self.evicted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
-        self.refused: TTLCache[str, tuple[Block, float]] = TTLCache(maxsize=10_000, ttl=60)
+        self.evicted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60, timer=runtime.clock.monotonic)
+        self.refused: TTLCache[str, tuple[Block, float]] = TTLCache(
+            maxsize=10_000, ttl=60, timer=runtime.clock.monotonic
+        )
 
     async def adjust(self, adjustment: Adjustment, detour: Detour | None) -> None:
+        """Set a gated pod's node affinity and remove our gates, unless it changed since the decision."""
         pod = adjustment.pod
         body = await self._runtime.client.get(PODS, pod.namespace, pod.name)
         if body is None:
             return
         if (current := parse_pod(body)).version != pod.version:
-            self._runtime.store.pods.put(current)  # That brings a new decision.
+            self._runtime.store.pods.put(current)  # The change triggers a new decision.
             return
         if adjustment.avoidance is not None:
             try:
@@ -43,7 +52,7 @@ class Actions:
                 metrics.STEERED.labels("gate").inc()
                 return
             except (ApiError, WriteSkipped) as error:
-                # Whoever forbids the affinity, the gate must still go.
+                # If admission or the mode forbids the affinity, the gate must still be removed.
                 if not adjustment.lift or (
                     isinstance(error, ApiError) and error.status not in (400, 403, 422)
                 ):
@@ -53,7 +62,9 @@ class Actions:
 
     async def _patch(self, body: Json, adjustment: Adjustment, detour: Detour | None) -> None:
         store, (pod, avoidance, lift) = self._runtime.store, adjustment
-        operations = gated_patch(body, pod, avoidance, lift, label_rule(detour, store, time.time()), store)
+        operations = gated_patch(
+            body, pod, avoidance, lift, label_rule(detour, store, self._runtime.clock.now()), store
+        )
         operations.append(if_unchanged(pod.version))
         patched = await self._runtime.writer.patch(
             PODS, pod.namespace, pod.name, operations, enforcing=avoidance is not None
@@ -63,23 +74,23 @@ class Actions:
             metrics.GATES_LIFTED.labels(gate).inc()
 
     async def evict(self, eviction: Eviction) -> bool:
-        """False if the pod is still there; `refused` then says why, if that will last."""
+        """Evict the pod and return whether that worked. If it was refused, `refused` holds the reason."""
         pod = eviction.member.pod
-        if eviction.costly and not await self._job_can_pay(eviction):
+        if eviction.costly and not await self._job_has_spare_retry(eviction):
             return False
-        # Marked first: a request that times out may still have gone through.
+        # Mark it first, because a request that times out may still have gone through.
         self.evicted[pod.uid] = True
         try:
             if not (done := await self._runtime.writer.evict(pod)):
-                self.refused[pod.uid] = (_RATE_LIMITED, time.time() + 1.5)
+                self.refused[pod.uid] = (_RATE_LIMITED, self._runtime.clock.now() + 1.5)
         except ApiError as error:
-            # 500 is the answer to two PodDisruptionBudgets, or to someone's webhook that is down.
+            # A 500 is a refusal too: the pod has two PodDisruptionBudgets, or another webhook is down.
             if not 400 <= error.status <= 500:
                 raise
             if not error.overtaken:
                 self.refused[pod.uid] = (
                     Block(REFUSED, f"the API server refused: {error}"),
-                    time.time() + 30,
+                    self._runtime.clock.now() + 30,
                 )
             done = False
         except WriteSkipped:
@@ -90,8 +101,11 @@ class Actions:
             self.evicted.pop(pod.uid, None)
         return done
 
-    async def _job_can_pay(self, eviction: Eviction) -> bool:
-        """Pods first and the Job after, so that no failure can slip between the two."""
+    async def _job_has_spare_retry(self, eviction: Eviction) -> bool:
+        """Check against the Job's current status that it can afford this eviction.
+
+        Its pods are checked before the Job is read, so that a failure shows in at least one of them.
+        """
         pod, ref = eviction.member.pod, eviction.member.subject.chain[0].ref
         if replacement.failures_in_flight(self._runtime.store.pods_by_controller[ref.uid], self.evicted):
             return False

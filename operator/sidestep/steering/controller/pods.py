@@ -1,7 +1,7 @@
-"""Picks out the few pods that steering must look at, and finds their workloads."""
+"""The pod controller: finds the few pods that need a decision, and queues their workloads."""
 
-import time
 from collections.abc import Callable
+from typing import Protocol
 
 from cachetools import TTLCache
 
@@ -13,42 +13,56 @@ from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
 from sidestep.model.pod import Pod
 from sidestep.model.workload import subject_of
-from sidestep.runtime.manager import Runtime
+from sidestep.runtime.manager import HasClock, HasOwners, HasStore, HasSynced, HasWriter
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller.actions import Actions
 from sidestep.steering.core.cache import DetourCache, Key
 from sidestep.steering.core.gates import Adjustment
 from sidestep.steering.core.prefilter import held_by_us, patience, suspicion
 
-# With the owner cache's age, this keeps a changed annotation's effect within 10 s.
+# Seconds between looks. Added to the owner cache's 5 s, a changed annotation takes effect within 10 s.
 RECHECK = 4.0
-# How long a gate of ours may wait for its pod's owners to be read.
-_GATE_PATIENCE = 20.0
+# If a pod's owners still cannot be read this long after its creation, our gates are removed anyway.
+_GATE_TIMEOUT = 20.0
+
+
+class _Runtime(HasClock, HasOwners, HasStore, HasSynced, HasWriter, Protocol):
+    """The parts of the Runtime that this module uses."""
 
 
 class PodController:
+    """Watches pods and their events, reads the owners of those that matter, and passes them on.
+
+    A pod matters if it has failed, looks stuck, waits because of Sidestep, or is in a namespace that has
+    Detours. `hand_over(key, pod_uid)` queues its workload. Followers only collect failures.
+    """
+
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: _Runtime,
         memory: DetourCache,
         failures: Failures,
         actions: Actions,
         hand_over: Callable[[Key, str], None],
     ) -> None:
-        self.queue: WorkQueue[str] = WorkQueue("steering", self._resolve, workers=8)
+        self.queue: WorkQueue[str] = WorkQueue("steering", self._reconcile, workers=8, clock=runtime.clock)
         self._runtime = runtime
         self._store = runtime.store
-        self._memory = memory
+        self._clock = runtime.clock
+        self._cache = memory
         self._failures = failures
         self._actions = actions
-        self._hand_over = hand_over
-        self._greeted: TTLCache[object, bool] = TTLCache(maxsize=10_000, ttl=ANY_AGE)
+        self._queue_workload = hand_over
+        self._annotations_checked: TTLCache[object, bool] = TTLCache(
+            maxsize=10_000, ttl=ANY_AGE, timer=runtime.clock.monotonic
+        )
         self._store.pods.listen(self._pod_changed)
         self._store.events.listen(self._event_changed)
 
     def look_at_all(self) -> None:
+        """Queue every pod that matters, as is needed after a change of leader or of policy."""
         for pod in self._store.pods:
-            self._consider(pod)
+            self._queue_if_relevant(pod)
         for uid in self._failures:
             self.queue.add(uid)
 
@@ -56,39 +70,44 @@ class PodController:
         if new is None or not self._runtime.synced.is_set():
             return
         if new.phase == "Failed" and not (old and old.phase == "Failed") and suspicion(new, self._store):
-            self._failures.add(new, time.time())
+            self._failures.add(new, self._clock.now())
             self.queue.add(new.uid)
         elif self.queue.running:
-            self._consider(new, added=old is None)
+            self._queue_if_relevant(new, added=old is None)
 
     def _event_changed(self, old: PodEvent | None, new: PodEvent | None) -> None:
         pod = self._store.pods.get(new.pod_uid) if new and self.queue.running else None
         if new and pod and pod.namespace == new.namespace:
-            self._consider(pod)
+            self._queue_if_relevant(pod)
 
-    def _consider(self, pod: Pod, *, added: bool = False) -> None:
+    def _queue_if_relevant(self, pod: Pod, *, added: bool = False) -> None:
         if pod.phase == "Failed":
             return
         if (
             held_by_us(pod)
-            or self._memory.concerns(pod.namespace)
-            or (added and self._first_of_its_kind(pod))
+            or self._cache.concerns(pod.namespace)
+            or (added and self._has_unchecked_annotations(pod))
         ):
             self.queue.add(pod.uid)
         elif pod.live and (evidence := suspicion(pod, self._store)):
-            self.queue.add(pod.uid, patience(evidence, time.time()))
+            self.queue.add(pod.uid, patience(evidence, self._clock.now()))
 
-    def _first_of_its_kind(self, pod: Pod) -> bool:
-        """A mistyped annotation deserves its Warning before anything fails, at no API call per pod."""
+    def _has_unchecked_annotations(self, pod: Pod) -> bool:
+        """Check whether this is the first pod seen of its controller, or with these annotations.
+
+        Looking at one such pod reports a mistyped annotation before anything fails, without an API call for
+        every pod.
+        """
         if pod.controller and pod.controller.is_a("apps", "ReplicaSet", "StatefulSet"):
             key: object = pod.controller.uid
         elif pod.controller is None:
             key = (pod.namespace, *pod.annotations.items())
         else:
             return False
-        return key not in self._greeted and self._greeted.setdefault(key, True)
+        return key not in self._annotations_checked and self._annotations_checked.setdefault(key, True)
 
-    async def _resolve(self, uid: str) -> float | None:
+    async def _reconcile(self, uid: str) -> float | None:
+        """Find the pod's workload and queue it if needed. Return the seconds until the next look, or None."""
         failure = self._failures.get(uid)
         pod = failure.pod if failure else self._store.pods.get(uid)
         if pod is None:
@@ -96,32 +115,32 @@ class PodController:
         evidence = suspicion(pod, self._store) if pod.live else None
         if (
             evidence
-            and (wait := patience(evidence, time.time())) > 0
-            and not self._memory.concerns(pod.namespace)
+            and (wait := patience(evidence, self._clock.now())) > 0
+            and not self._cache.concerns(pod.namespace)
         ):
             return wait
-        urgent = bool(failure or held_by_us(pod) or (evidence and patience(evidence, time.time()) <= 0))
+        urgent = bool(failure or held_by_us(pod) or (evidence and patience(evidence, self._clock.now()) <= 0))
         try:
             chain = await self._runtime.owners.chain(
                 pod.namespace, pod.controller, max_age=FRESH if urgent else ANY_AGE
             )
         except ApiError:
             lift = names.OUR_GATES.intersection(pod.gates)
-            if lift and time.time() > pod.created_at + _GATE_PATIENCE:
+            if lift and self._clock.now() > pod.created_at + _GATE_TIMEOUT:
                 await self._actions.adjust(Adjustment(pod, None, lift), None)
             raise
-        subject = subject_of(pod, chain, self._store, time.time())
+        subject = subject_of(pod, chain, self._store, self._clock.now())
         for reason, message in subject.opt_in.warnings:
             about = chain[-1].ref if chain else pod.ref
             self._runtime.writer.event(about, pod.namespace, reason, message, warning=True)
 
         key = (pod.namespace, subject.workload)
         opted_in = subject.mode > Mode.DISABLED and not subject.alone
-        if held_by_us(pod) or (opted_in and urgent) or not self._memory.latest(key).empty:
-            self._hand_over(key, uid)
+        if held_by_us(pod) or (opted_in and urgent) or not self._cache.latest(key).empty:
+            self._queue_workload(key, uid)
         elif failure:
             self._failures.settle(uid)
-        # It may opt in, or its evidence fall due, with no change to the pod itself.
-        if evidence and (evidence.stuck or evidence.due > time.time()):
-            return max(RECHECK, evidence.due - time.time())
+        # Its workload may opt in, or `stuckAfter` may pass, with no change to the pod itself.
+        if evidence and (evidence.stuck or evidence.due > self._clock.now()):
+            return max(RECHECK, evidence.due - self._clock.now())
         return RECHECK if held_by_us(pod) else None

@@ -1,8 +1,8 @@
-"""Keeps each policy's status, and the node labels that `nodeMatch: Label` steers by."""
+"""Writes each SidestepPolicy's status, and the node labels that `nodeMatch: Label` needs."""
 
 import asyncio
 import contextlib
-import time
+from typing import Protocol
 
 from cachetools import TTLCache
 
@@ -12,19 +12,27 @@ from sidestep.model.names import NODE_LABEL
 from sidestep.model.node import parse_node
 from sidestep.model.policy import parse_policy
 from sidestep.model.record import Ref
-from sidestep.runtime.manager import Runtime, report
+from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasStore, HasWriter, report
 from sidestep.steering.core.node_match import label_changes, node_match_condition, policy_status
+from sidestep.steering.core.reasons import EventReason
 
 _KARPENTER = "karpenter.sh"
 
 
+class _Runtime(HasClient, HasClock, HasOptions, HasStore, HasWriter, Protocol):
+    """The parts of the Runtime that this module uses."""
+
+
 class Policies:
-    def __init__(self, runtime: Runtime) -> None:
+    """The leader's loop that keeps policy statuses and node labels up to date."""
+
+    def __init__(self, runtime: _Runtime) -> None:
         self._runtime = runtime
         self._store = runtime.store
         self._changed = asyncio.Event()
         self._labelled = self._store.nodes.index(lambda node: (True,) if NODE_LABEL in node.labels else ())
-        self._remembered: TTLCache[str, bool] = TTLCache(maxsize=2, ttl=60)
+        # Whether Karpenter is installed, and whether patching nodes is forbidden.
+        self._recent_checks: TTLCache[str, bool] = TTLCache(maxsize=2, ttl=60, timer=runtime.clock.monotonic)
         self._forbidden = False
         self._store.policies.listen(lambda old, new: self._changed.set())
         self._store.detours.listen(self._detour_changed)
@@ -34,6 +42,7 @@ class Policies:
             self._changed.set()
 
     async def run(self) -> None:
+        """Reconcile on every relevant change, and at least every two seconds."""
         while True:
             self._changed.clear()
             await self._label_nodes()
@@ -43,8 +52,9 @@ class Policies:
                     await self._changed.wait()
 
     async def _label_nodes(self) -> None:
-        changes = label_changes(self._store, self._labelled[True], time.time())
-        for node, value in [] if "forbidden" in self._remembered else changes:
+        """Label the avoided nodes and unlabel the others. After a 403, wait a minute before trying again."""
+        changes = label_changes(self._store, self._labelled[True], self._runtime.clock.now())
+        for node, value in [] if "forbidden" in self._recent_checks else changes:
             patch = {"metadata": {"uid": node.uid, "labels": {NODE_LABEL: value}}}
             try:
                 patched = await self._runtime.writer.patch(
@@ -52,7 +62,7 @@ class Policies:
                 )
             except ApiError as error:
                 if error.status == 403:
-                    self._forbidden = self._remembered["forbidden"] = True
+                    self._forbidden = self._recent_checks["forbidden"] = True
                     return
                 report("node-labels", error)
             else:
@@ -61,23 +71,23 @@ class Policies:
 
     async def _write_statuses(self) -> None:
         writer = self._runtime.writer
-        if (karpenter := self._remembered.get(_KARPENTER)) is None:
-            karpenter = self._remembered[_KARPENTER] = _KARPENTER in await self._runtime.client.groups()
+        if (karpenter := self._recent_checks.get(_KARPENTER)) is None:
+            karpenter = self._recent_checks[_KARPENTER] = _KARPENTER in await self._runtime.client.groups()
         node_match = node_match_condition(
             self._store.defaults, karpenter=karpenter, forbidden=self._forbidden
         )
         if node_match.status == "False":
             home = Ref("v1", "Namespace", self._runtime.options.namespace)
-            writer.event(home, "", "NodeMatchNotReady", node_match.message, warning=True)
+            writer.event(home, "", EventReason.NODE_MATCH_NOT_READY, node_match.message, warning=True)
         for policy in list(self._store.policies):
-            status = policy_status(policy, node_match, time.time())
+            status = policy_status(policy, node_match, self._runtime.clock.now())
             if status != policy.status:
                 patch = [if_unchanged(policy.version), {"op": "add", "path": "/status", "value": status}]
                 try:
                     patched = await writer.patch(POLICIES, "", policy.name, patch, "status")
-                except ApiError as error:  # As for a deleted one, which must not hold up the others.
+                except ApiError as error:  # One policy's failure must not hold up the others.
                     report("policies", error)
                     continue
                 self._store.policies.put(parse_policy(patched))
             if policy.problem:
-                writer.event(policy.ref, "", "InvalidPolicy", policy.problem, warning=True)
+                writer.event(policy.ref, "", EventReason.INVALID_POLICY, policy.problem, warning=True)

@@ -1,7 +1,7 @@
-"""Path 1: steers a pod as it is created."""
+"""The mutating webhook, which steers a pod as it is created."""
 
 import asyncio
-import time
+from typing import Protocol
 
 from sidestep.kube.client import ApiError
 from sidestep.kube.owners import ANY_AGE
@@ -12,7 +12,7 @@ from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.record import Json
 from sidestep.model.workload import subject_of
 from sidestep.runtime.admission import ADMIT, Answer
-from sidestep.runtime.manager import Runtime
+from sidestep.runtime.manager import HasClock, HasOwners, HasStore
 from sidestep.steering.controller import metrics
 from sidestep.steering.core.cache import DetourCache
 from sidestep.steering.core.patches import creation_patch
@@ -20,24 +20,32 @@ from sidestep.steering.core.patches import creation_patch
 _LOOKUP_SECONDS = 1.0
 
 
-async def review(runtime: Runtime, memory: DetourCache, request: Json) -> Answer:
+class _Runtime(HasClock, HasOwners, HasStore, Protocol):
+    """The parts of the Runtime that this module uses."""
+
+
+async def review(runtime: _Runtime, memory: DetourCache, request: Json) -> Answer:
+    """Answer an admission review with a patch that keeps the new pod off its workload's avoided nodes.
+
+    It also removes stale exclusions from a pod that was copied from a steered one.
+    """
     store, body, namespace = runtime.store, request["object"], request["namespace"]
     cloned = names.EXCLUSIONS in (body["metadata"].get("annotations") or ())
-    concerned = memory.concerns(namespace)
+    has_detours = memory.concerns(namespace)
     if (
-        not (concerned or cloned)
+        not (has_detours or cloned)
         or request["operation"] != "CREATE"
-        or store.ceiling(time.time())[0] < Mode.ENFORCE
+        or store.ceiling(runtime.clock.now())[0] < Mode.ENFORCE
     ):
         return ADMIT
     body["metadata"]["namespace"] = namespace
     pod, subject, detour = parse_pod(body), None, None
-    if concerned and not (pod.node or pod.exempt):
-        subject = subject_of(pod, await _chain(runtime, pod), store, time.time())
+    if has_detours and not (pod.node or pod.exempt):
+        subject = subject_of(pod, await _owner_chain(runtime, pod), store, runtime.clock.now())
         detour = memory.in_force((namespace, subject.workload))
     if not (detour or cloned):
         return ADMIT
-    patch = creation_patch(body, pod, subject, detour, store, time.time())
+    patch = creation_patch(body, pod, subject, detour, store, runtime.clock.now())
     if detour and not request.get("dryRun"):
         paths = {operation["path"] for operation in patch}
         metrics.STEERED.labels("webhook").inc("/spec/affinity" in paths)
@@ -45,7 +53,8 @@ async def review(runtime: Runtime, memory: DetourCache, request: Json) -> Answer
     return Answer(patch=patch)
 
 
-async def _chain(runtime: Runtime, pod: Pod) -> Chain:
+async def _owner_chain(runtime: _Runtime, pod: Pod) -> Chain:
+    """Read the pod's owners, or take them from the cache if the API server is slow or fails."""
     try:
         async with asyncio.timeout(_LOOKUP_SECONDS):
             return await runtime.owners.chain(pod.namespace, pod.controller)

@@ -1,10 +1,11 @@
-"""The leader's loop over workloads: gather a snapshot, decide, store, act."""
+"""The workload controller: decides for one workload, stores its Detour, and acts on its pods."""
 
 import asyncio
+import contextlib
 import math
-import time
+from typing import Protocol
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
 from sidestep.evidence.failures import Failures
@@ -14,46 +15,57 @@ from sidestep.kube.webhooks import Scope, covers
 from sidestep.model.detour import Detour, detour_status, dump_detour, parse_detour
 from sidestep.model.errors import SidestepError
 from sidestep.model.node import Node
-from sidestep.runtime.manager import Runtime, report
+from sidestep.runtime.manager import HasClock, HasLease, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller import events
 from sidestep.steering.controller.actions import Actions
 from sidestep.steering.controller.pods import RECHECK
 from sidestep.steering.core.cache import DetourCache, Key, content, outline
-from sidestep.steering.core.evictions import STUCK
 from sidestep.steering.core.plan import Plan, decide
-from sidestep.steering.core.reasons import Block
-from sidestep.steering.core.snapshot import Snapshot
+from sidestep.steering.core.reasons import Block, BlockReason
+from sidestep.steering.core.records import has_stuck_pod
+from sidestep.steering.core.snapshot import Member, Snapshot
 from sidestep.steering.reader import brake_in, members_of, relatives
 
 _PATCHES_AT_ONCE = 8
 
 
+class _Runtime(HasClock, HasLease, HasOwners, HasStore, HasWriter, Protocol):
+    """The parts of the Runtime that this module uses."""
+
+
 class WorkloadController:
-    def __init__(self, runtime: Runtime, memory: DetourCache, failures: Failures, actions: Actions) -> None:
-        self.queue: WorkQueue[Key] = WorkQueue("steering", self._reconcile, workers=8)
+    """The leader's reconcile loop. Its queue holds workloads, and `core.plan.decide` makes the decisions."""
+
+    def __init__(self, runtime: _Runtime, memory: DetourCache, failures: Failures, actions: Actions) -> None:
+        self.queue: WorkQueue[Key] = WorkQueue("steering", self._reconcile, workers=8, clock=runtime.clock)
         self.webhook_scope: Scope = ()
-        self._started_at = time.time()
+        self._clock = runtime.clock
+        self._started_at = runtime.clock.now()
         self._runtime = runtime
         self._store = runtime.store
-        self._memory = memory
+        self._cache = memory
         self._failures = failures
         self._actions = actions
         self._storage = Storage(runtime, memory)
-        # The pods that triage has found for each workload; the rest are their siblings.
-        self._seeds: dict[Key, set[str]] = {}
-        self._brakes: TTLCache[str, Block | None] = TTLCache(maxsize=10_000, ttl=1)
+        # The UIDs of each workload's known pods. Its other pods are found as their siblings.
+        self._known_pods: dict[Key, set[str]] = {}
+        self._brakes: TTLCache[str, Block | None] = TTLCache(
+            maxsize=10_000, ttl=1, timer=runtime.clock.monotonic
+        )
         self._store.detours.listen(self._detour_changed)
         self._store.nodes.listen(self._node_changed)
 
     def add(self, key: Key, pod_uid: str) -> None:
-        self._seeds.setdefault(key, set()).add(pod_uid)
+        """Queue a workload because of one of its pods."""
+        self._known_pods.setdefault(key, set()).add(pod_uid)
         self.queue.add(key)
 
     def look_at_all(self) -> None:
-        self._seeds.clear()
+        """Queue every workload that has a Detour, as is needed on becoming the leader."""
+        self._known_pods.clear()
         for detour in self._store.detours:
-            # Triage gets a moment to find its pods, or a stuck one would not keep its record alive.
+            # Wait for the pod controller to find its pods, or a stuck pod's record might expire.
             self.queue.add((detour.namespace, detour.workload), 1)
 
     def _detour_changed(self, old: Detour | None, new: Detour | None) -> None:
@@ -66,11 +78,13 @@ class WorkloadController:
                 self.queue.add((detour.namespace, detour.workload))
 
     async def _reconcile(self, key: Key) -> float | None:
-        snapshot = await self._snapshot(key)
-        plan = decide(snapshot, time.time())
-        if any(eviction.cause == STUCK for eviction in plan.evictions):
-            snapshot = await self._with_brake(snapshot, key)
-            plan = decide(snapshot, time.time())
+        """Decide and act for one workload. Return the seconds until the next run, or None."""
+        members, failures = await self._read_pods(key)
+        snapshot, now = self._snapshot(key, members, failures), self._clock.now()
+        if has_stuck_pod(snapshot, now):
+            brake = await self._namespace_brake(key[0])
+            snapshot, now = replace(self._snapshot(key, members, failures), brake=brake), self._clock.now()
+        plan = decide(snapshot, now)
         for uid in plan.settled:
             self._failures.settle(uid)
         events.plan(self._runtime.writer, snapshot, plan)
@@ -80,7 +94,7 @@ class WorkloadController:
             await self._adjust(plan)  # Gates lift even where a Detour cannot be stored.
         await self._evict(plan, key)
 
-        waits = [plan.wake_at - time.time(), math.inf if stored else COALESCE]
+        waits = [plan.wake_at - self._clock.now(), math.inf if stored else COALESCE]
         if (
             plan.detour.nodes
             or plan.detour.backoffs
@@ -88,57 +102,63 @@ class WorkloadController:
             or len(plan.settled) < len(snapshot.failures)
         ):
             waits.append(RECHECK)
-        if plan.due(time.time()):
+        if plan.due(self._clock.now()):
             waits.append(1)
         if math.isfinite(min(waits)):
             return min(waits)
         if not self.queue.wants(key):
-            self._seeds.pop(key, None)
+            self._known_pods.pop(key, None)
         return None
 
-    async def _snapshot(self, key: Key) -> Snapshot:
-        runtime, (namespace, workload), now = self._runtime, key, time.time()
+    async def _read_pods(self, key: Key) -> tuple[list[Member], list[Member]]:
+        """Return the workload's pods, and those that have just failed, each with its owners and evidence."""
+        owners, (namespace, workload), now = self._runtime.owners, key, self._clock.now()
         self._failures.expire(now)
-        seeds = self._seeds.get(key, set())
-        failed = {uid: failure for uid in seeds if (failure := self._failures.get(uid))}
-        alive = [pod for uid in seeds if (pod := self._store.pods.get(uid)) and pod.phase != "Failed"]
-        seeds.intersection_update([*failed, *(pod.uid for pod in alive)])
+        known = self._known_pods.get(key, set())
+        failed = {uid: failure for uid in known if (failure := self._failures.get(uid))}
+        alive = [pod for uid in known if (pod := self._store.pods.get(uid)) and pod.phase != "Failed"]
+        known.intersection_update([*failed, *(pod.uid for pod in alive)])
         failed_pods = [failure.pod for failure in sorted(failed.values(), key=lambda failure: failure.at)]
         pods = relatives(self._store, namespace, workload, [*failed_pods, *alive])
-        members = await members_of(pods, runtime.owners, self._store, now)
-        failures = await members_of(failed_pods, runtime.owners, self._store, now)
-        # Nothing is awaited from here on, so a Detour that was cleared meanwhile stays cleared.
-        cleared_at = self._memory.cleared_at(key)
+        members = await members_of(pods, owners, self._store, now)
+        failures = await members_of(failed_pods, owners, self._store, now)
         members = [m for m in members if m.subject.workload == workload]
-        seeds.update(m.pod.uid for m in members if m.pod.live)
+        known.update(m.pod.uid for m in members if m.pod.live)
+        return members, [m for m in failures if m.subject.workload == workload]
+
+    def _snapshot(self, key: Key, members: list[Member], failures: list[Member]) -> Snapshot:
+        """Build the input of the decision.
+
+        Await nothing between this and saving the plan, or a Detour that is cleared meanwhile would come back.
+        """
+        cleared_at = self._cache.cleared_at(key)
         return Snapshot(
             store=self._store,
-            detour=self._memory.latest(key),
+            detour=self._cache.latest(key),
             members=members,
-            failures=[
-                m for m in failures if m.subject.workload == workload and failed[m.pod.uid].at > cleared_at
-            ],
-            horizon=max(cleared_at, runtime.lease.previous_renewal, self._started_at),
-            known_since=max(self._memory.forgot_at(key), self._started_at),
-            stored_at=self._memory.stored_at(key),
-            webhook=covers(self.webhook_scope, namespace, self._store),
+            failures=[m for m in failures if (f := self._failures.get(m.pod.uid)) and f.at > cleared_at],
+            horizon=max(cleared_at, self._runtime.lease.previous_renewal, self._started_at),
+            known_since=max(self._cache.forgot_at(key), self._started_at),
+            stored_at=self._cache.stored_at(key),
+            webhook=covers(self.webhook_scope, key[0], self._store),
             evicted=self._actions.evicted,
             refused=self._actions.refused,
         )
 
-    async def _with_brake(self, snapshot: Snapshot, key: Key) -> Snapshot:
-        namespace = key[0]
+    async def _namespace_brake(self, namespace: str) -> Block | None:
+        """Return the namespace's brake, if it is on. Its workloads share one answer for a second."""
+        with contextlib.suppress(KeyError):
+            return self._brakes[namespace]
         try:
-            brake = self._brakes[namespace]
-        except KeyError:
-            try:
-                brake = await brake_in(namespace, self._runtime.owners, self._store, time.time())
-            except ApiError as error:
-                brake = Block("BrakeUnknown", f"the namespace's other pods could not be checked: {error}")
-            self._brakes[namespace] = brake
-        return replace(snapshot, brake=brake, detour=self._memory.latest(key))
+            brake = await brake_in(namespace, self._runtime.owners, self._store, self._clock.now())
+        except ApiError as error:
+            text = f"the namespace's other pods could not be checked: {error}"
+            brake = Block(BlockReason.BRAKE_UNKNOWN, text)
+        self._brakes[namespace] = brake
+        return brake
 
     async def _adjust(self, plan: Plan) -> None:
+        """Patch the plan's gated pods, a few at a time. One pod's failure does not stop the others."""
         for start in range(0, len(plan.adjustments), _PATCHES_AT_ONCE):
             batch = plan.adjustments[start : start + _PATCHES_AT_ONCE]
             results = await asyncio.gather(
@@ -151,48 +171,64 @@ class WorkloadController:
                     raise result
 
     async def _evict(self, plan: Plan, key: Key) -> None:
+        """Evict the pods that are due, and note the time in the Detour."""
         evicted = False
-        for eviction in plan.due(time.time()):
+        for eviction in plan.due(self._clock.now()):
             if await self._actions.evict(eviction):
                 events.evicted(self._runtime.writer, eviction)
                 evicted = True
-        if evicted and (detour := self._memory.latest(key)).nodes:
-            await self._storage.save(replace(detour, last_eviction_at=round(time.time(), 3)))
+        if evicted and (detour := self._cache.latest(key)).nodes:
+            await self._storage.save(replace(detour, last_eviction_at=round(self._clock.now(), 3)))
 
 
-# Changes that no replica steers by, such as a count, are stored at most this often.
+# Seconds between writes of changes that do not affect steering, such as a count of failures.
 COALESCE = 2.0
 
 
 class Storage:
-    def __init__(self, runtime: Runtime, memory: DetourCache) -> None:
+    """Creates, patches and deletes Detours, and batches changes that are not urgent."""
+
+    def __init__(self, runtime: _Runtime, memory: DetourCache) -> None:
         self._runtime = runtime
-        self._memory = memory
+        self._cache = memory
         self._just_written: TTLCache[Key, bool] = TTLCache(
-            maxsize=100_000, ttl=COALESCE, timer=time.monotonic
+            maxsize=100_000, ttl=COALESCE, timer=runtime.clock.monotonic
         )
+        # What was last sent for each workload, with the resourceVersion that it got.
+        self._sent: LRUCache[Key, tuple[int, Detour]] = LRUCache(maxsize=10_000)
 
     async def save(self, detour: Detour) -> bool:
-        """Puts it in force on this replica at once. False if storing it has been put off."""
+        """Store the Detour, or return False if the write is put off. This replica steers by it at once."""
         key = (detour.namespace, detour.workload)
-        stored = self._memory.stored(key)
-        if (stored is None and detour.empty) or (
-            stored and not detour.empty and content(stored) == content(detour)
-        ):
-            self._memory.discard(key)
+        stored = self._cache.stored(key)
+        if self._is_stored(key, detour, stored):
+            self._cache.discard(key)
             return True
-        self._memory.draft(detour)
-        if stored and not detour.empty and key in self._just_written and not _pressing(stored, detour):
+        self._cache.draft(detour)
+        if (
+            stored
+            and not detour.empty
+            and key in self._just_written
+            and not _must_store_now(stored, detour, self._runtime.clock.now())
+        ):
             return False
         self._just_written[key] = True
         try:
             await self._write(detour, stored)
         except ApiError as error:
-            # Someone has cleared or changed it, or its namespace is going. Other failures keep the draft.
+            # It was cleared or changed, or its namespace is terminating. Other errors keep the draft.
             if error.status in (403, 404, 409):
-                self._memory.discard(key)
+                self._cache.discard(key)
             raise
+        if stored := self._cache.stored(key):
+            self._sent[key] = (stored.version, content(detour))
         return True
+
+    def _is_stored(self, key: Key, detour: Detour, stored: Detour | None) -> bool:
+        if stored is None or detour.empty:
+            return stored is None and detour.empty
+        # A CRD that is older than the operator drops new fields. Sending them again would never end.
+        return content(stored) == content(detour) or self._sent.get(key) == (stored.version, content(detour))
 
     async def _write(self, detour: Detour, stored: Detour | None) -> None:
         writer, table = self._runtime.writer, self._runtime.store.detours
@@ -206,6 +242,7 @@ class Storage:
             table.put(parse_detour(await writer.patch(DETOURS, stored.namespace, stored.name, patch)))
 
 
-def _pressing(stored: Detour, detour: Detour) -> bool:
-    soon = time.time() + 2 * COALESCE
+def _must_store_now(stored: Detour, detour: Detour, now: float) -> bool:
+    """Check whether other replicas need this change now, or the stored records are about to expire."""
+    soon = now + 2 * COALESCE
     return outline(stored) != outline(detour) or any(record.expires_at < soon for record in stored.nodes)

@@ -1,1 +1,1 @@
-"""The decisions of the steering feature, as pure functions of records and the time. No I/O."""
+"""Steering's decisions, as pure functions of the cluster's state and the time. No I/O."""

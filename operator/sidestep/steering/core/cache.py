@@ -1,4 +1,4 @@
-"""The expiring per-workload cache that the webhook steers from: a projection of the Detours."""
+"""Caches each workload's Detour for as long as it affects new pods. The webhook steers from this."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ from sidestep.model.record import Ref
 from sidestep.model.store import Store
 from sidestep.steering.core.gates import LIFETIME
 
+# A workload's namespace and reference.
 Key = tuple[str, Ref]
 
 
@@ -20,29 +21,37 @@ def _in_force_until(key: Key, detour: Detour, now: float) -> float:
 
 
 class DetourCache:
-    """On the leader a new record is in force at once, as a draft, before it has been stored."""
+    """The Detours by workload, including the leader's drafts.
+
+    A draft is a Detour that has been decided but not stored yet. The leader steers by it at once, because a
+    controller replaces a rejected pod faster than a write completes.
+    """
 
     def __init__(self, store: Store, clock: Callable[[], float]) -> None:
         self._store = store
         self._clock = clock
-        # A full cache would drop live entries; the number of Detours is the real bound.
+        # No size limit, which would drop entries in force. The number of Detours bounds it.
         self._in_force: TLRUCache[Key, Detour] = TLRUCache(math.inf, _in_force_until, timer=clock)
         self._drafts: dict[str, dict[Ref, Detour]] = {}
         self._stored_at: dict[Key, dict[str, float]] = {}
         self._cleared_at: LRUCache[Key, float] = LRUCache(10_000)
         self._forgot_at: LRUCache[Key, float] = LRUCache(10_000)
-        store.detours.listen(self._stored)
+        store.detours.listen(self._detour_changed)
 
     def concerns(self, namespace: str) -> bool:
+        """Check whether the namespace has any Detour or draft."""
         return bool(self._store.detours.within(namespace)) or namespace in self._drafts
 
     def in_force(self, key: Key) -> Detour | None:
+        """Return the workload's Detour if one of its records or back-offs has not expired."""
         return self._in_force.get(key)
 
     def stored(self, key: Key) -> Detour | None:
+        """Return the workload's Detour as the API server has it."""
         return self._store.detours.named(key[0], detour_name(key[1]))
 
     def latest(self, key: Key) -> Detour:
+        """Return the workload's draft, else its stored Detour, else an empty one."""
         namespace, workload = key
         draft = self._drafts.get(namespace, {}).get(workload)
         return (
@@ -52,39 +61,43 @@ class DetourCache:
         )
 
     def stored_at(self, key: Key) -> Mapping[str, float]:
+        """Return, for each avoided node, when this replica first saw its record stored."""
         return self._stored_at.get(key, {})
 
     def cleared_at(self, key: Key) -> float:
-        """When a record was last taken away before its time, or the whole Detour was."""
+        """Return when a record in force was last removed, as by `sidestep clear`; 0 if never."""
         return self._cleared_at.get(key, 0.0)
 
     def forgot_at(self, key: Key) -> float:
-        """When any record last went, an ended one too."""
+        """Return when any record was last removed, whether in force or ended; 0 if never."""
         return self._forgot_at.get(key, 0.0)
 
     def draft(self, detour: Detour) -> None:
+        """Steer by this Detour until it is stored or discarded."""
         self._drafts.setdefault(detour.namespace, {})[detour.workload] = detour
-        self._project((detour.namespace, detour.workload), detour)
+        self._set_in_force((detour.namespace, detour.workload), detour)
 
     def discard(self, key: Key) -> None:
+        """Drop the workload's draft, and go back to its stored Detour."""
         drafts = self._drafts.get(key[0], {})
         drafts.pop(key[1], None)
         if not drafts:
             self._drafts.pop(key[0], None)
-        self._project(key, self.stored(key))
+        self._set_in_force(key, self.stored(key))
 
     def discard_all(self) -> None:
+        """Drop all drafts, as is needed on losing the Lease."""
         for key in [
             (namespace, workload) for namespace, drafts in self._drafts.items() for workload in drafts
         ]:
             self.discard(key)
 
-    def _project(self, key: Key, detour: Detour | None) -> None:
+    def _set_in_force(self, key: Key, detour: Detour | None) -> None:
         self._in_force.pop(key, None)
         if detour:
             self._in_force[key] = detour
 
-    def _stored(self, old: Detour | None, new: Detour | None) -> None:
+    def _detour_changed(self, old: Detour | None, new: Detour | None) -> None:
         detour = new or old
         if detour is None:
             return
@@ -101,10 +114,10 @@ class DetourCache:
 
 
 def content(detour: Detour) -> Detour:
-    """What is remembered, apart from how it is stored."""
+    """Return the Detour without its UID and versions, for comparing a draft with what is stored."""
     return replace(detour, uid="", version=0, generation=0)
 
 
 def outline(detour: Detour) -> object:
-    """What other replicas steer by. A change to anything else can wait a moment to be stored."""
+    """Return the parts of a Detour that other replicas steer by. Other changes can be stored later."""
     return [(r.name, r.since) for r in detour.nodes], detour.backoffs, detour.proven, detour.last_eviction_at

@@ -1,4 +1,8 @@
-"""Which pods to replace, and why not the others."""
+"""Decides which pods to evict, and what blocks the others.
+
+The blocks include two brakes, which stop evictions when a fault looks wider than one node: across a
+namespace, or across a revision.
+"""
 
 import math
 from collections.abc import Iterable
@@ -12,33 +16,32 @@ from sidestep.model.policy import Verdict
 from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.model.workload import came_gated
-from sidestep.scheduling.eligibility import eligible_nodes
 from sidestep.scheduling.fit import has_room, places_needed
-from sidestep.scheduling.topology import reach_of
 from sidestep.steering.core import replacement
 from sidestep.steering.core.avoidance import Avoidance, choose
-from sidestep.steering.core.reasons import Block
+from sidestep.steering.core.pod_checks import PodChecks
+from sidestep.steering.core.reasons import Block, BlockReason, EvictionCause
 from sidestep.steering.core.records import SETTLE
-from sidestep.steering.core.replacement import irreplaceable
 from sidestep.steering.core.snapshot import Member, Snapshot
 
-STUCK, STRANDED = "stuck", "stranded"
-REFUSED = "EvictionRefused"
-# `explain` reads a refusal back from the stored condition, after these words.
+STUCK, STRANDED = EvictionCause.STUCK, EvictionCause.STRANDED
+REFUSED = BlockReason.EVICTION_REFUSED
 NOT_EVICTED = "is not evicted: "
-# After a replacement has come unsteered, how long until another eviction is tried.
+# Seconds until the next eviction, after a replacement has missed the webhook.
 _UNSTEERED_PAUSE = 300.0
 # How long a replacement can take to appear: the Job controller's longest back-off.
 REPLACED_WITHIN = 600.0
 _INHERITED = Block(
-    "InheritedExclusion",
+    BlockReason.INHERITED_EXCLUSION,
     "the exclusion is older than the pod, so it was copied into the template; remove it there",
 )
 
 
 class Eviction(NamedTuple):
+    """A pod that Sidestep wants to evict, and whether and when it may."""
+
     member: Member
-    cause: str
+    cause: EvictionCause
     why: str
     # None if it may go ahead, at `not_before`.
     block: Block | None
@@ -48,13 +51,16 @@ class Eviction(NamedTuple):
 
     @property
     def obstacle(self) -> Block | None:
+        """What keeps the pod in place: one of our own rules, or else the last refusal."""
         return self.block or self.refusal
 
     def held_back_by(self, block: Block) -> str:
+        """Return the sentence that a condition or an event gives for this block."""
         return f"Pod {self.member.pod.name} is {self.why}, and {NOT_EVICTED}{block.message}"
 
     @property
     def costly(self) -> bool:
+        """Whether the eviction may use up one of the Job's retries."""
         return _costs_a_retry(self.member)
 
 
@@ -63,26 +69,41 @@ def _costs_a_retry(found: Member) -> bool:
     return job is not None and replacement.costs_a_retry(job, found.pod)
 
 
-def for_stuck(stuck: Iterable[Member], detour: Detour, snapshot: Snapshot, now: float) -> list[Eviction]:
-    """Each that goes ahead takes room from the next, so those only observed, or refused before, come last."""
+def for_stuck(
+    stuck: Iterable[Member],
+    detour: Detour,
+    snapshot: Snapshot,
+    now: float,
+    *,
+    checks: PodChecks | None = None,
+) -> list[Eviction]:
+    """Return an eviction, blocked or not, for each stuck pod.
 
-    def stays(found: Member) -> tuple[bool, bool]:
+    Each unblocked eviction leaves less room for the next. So pods that will probably stay, because they are
+    only observed or were refused before, are considered last.
+    """
+
+    def likely_to_stay(found: Member) -> tuple[bool, bool]:
         block, _ = snapshot.refused.get(found.pod.uid, (None, 0.0))
         return found.subject.opt_in.mode != Mode.ENFORCE, block is not None and block.reason == REFUSED
 
+    checks = checks or PodChecks(snapshot.store)
     result, ahead = [], 0
-    for found in sorted(stuck, key=stays):
-        eviction = _stuck(found, ahead, detour, snapshot, now)
+    for found in sorted(stuck, key=likely_to_stay):
+        eviction = _stuck_eviction(found, ahead, detour, snapshot, now, checks)
         ahead += not eviction.block
-        result.append(eviction._replace(block=eviction.block or _mode(found)))
+        result.append(eviction._replace(block=eviction.block or _mode_block(found)))
     return result
 
 
-def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: float) -> Eviction:
+def _stuck_eviction(
+    found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: float, checks: PodChecks
+) -> Eviction:
+    """Decide for one stuck pod, after `ahead` siblings have been given room."""
     pod, subject, evidence = found
     block = (
-        (Block("PodHasRun", "something in it has run") if pod.started_at else None)
-        or irreplaceable(pod, subject, snapshot.store)
+        (Block(BlockReason.POD_HAS_RUN, "something in it has run") if pod.started_at else None)
+        or checks.irreplaceable(pod, subject)
         or _would_hang(found, snapshot.store)
         or revision_brake(pod, detour, snapshot)
         or snapshot.brake
@@ -90,30 +111,39 @@ def _stuck(found: Member, ahead: int, detour: Detour, snapshot: Snapshot, now: f
     )
     counts_on_room = False
     if not block:
-        need_room = _need_room(found, snapshot.store)
-        avoidance = choose(pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead)
-        # A waiting sibling may never come. It counts while we are replacing some, or if a hop costs a retry.
+        need_room = _need_room(found, snapshot.store, checks)
+        avoidance = choose(
+            pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead, checks=checks
+        )
+        # Keep room for unbound siblings only while our replacements may be on their way, or if
+        # landing on another failed node would cost the Job a retry. Otherwise they may never come.
         with_siblings = now < detour.last_eviction_at + REPLACED_WITHIN or _costs_a_retry(found)
         block = _would_not_move(pod, avoidance) or _would_hop(
-            found, avoidance, ahead, snapshot.store, with_siblings=with_siblings
+            found, avoidance, ahead, snapshot.store, checks, with_siblings=with_siblings
         )
         counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
-    settled = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
+    not_before = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
     if counts_on_room:
         # The replacements of the last evictions take their room first.
-        settled = max(settled, detour.last_eviction_at + SETTLE)
-    return Eviction(found, STUCK, why, block, max(settled, evidence.due if evidence else 0.0))
+        not_before = max(not_before, detour.last_eviction_at + SETTLE)
+    return Eviction(found, STUCK, why, block, max(not_before, evidence.due if evidence else 0.0))
 
 
-def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) -> Eviction | None:
-    """A pod that our own exclusion keeps unschedulable. The brakes do not apply to undoing our own work."""
+def for_stranded(
+    found: Member, detour: Detour, snapshot: Snapshot, now: float, *, checks: PodChecks | None = None
+) -> Eviction | None:
+    """Return an eviction for a pod that our own exclusion keeps unschedulable, or None for any other.
+
+    The brakes do not apply, since this only undoes what Sidestep did.
+    """
     pod, subject, _ = found
     store, required = snapshot.store, pod.exclusions.required
     if not (required and pod.live and pod.unscheduled) or pod.node or pod.gates:
         return None
     active = {record.name for record in detour.avoided(now) if is_current(record, store)}
-    eligible = eligible_nodes(pod, reach_of(pod, list(required), store), store)
+    checks = checks or PodChecks(store)
+    _, eligible = checks.nodes_for(pod, list(required))
     if freed := [name for name in required if name not in active and name in eligible]:
         why = f"unschedulable, and still kept off {some(sorted(freed))}, which is no longer avoided"
     elif eligible.count(up_to=1) and all(name in required for name in eligible):
@@ -122,11 +152,12 @@ def for_stranded(found: Member, detour: Detour, snapshot: Snapshot, now: float) 
         return None
     ends = [record.expires_at for record in detour.ended if record.name in freed]
     inherited = freed and pod.created_at > max([snapshot.known_since, *ends]) + SETTLE
-    block = (_INHERITED if inherited else None) or irreplaceable(pod, subject, store) or _mode(found)
+    block = (_INHERITED if inherited else None) or checks.irreplaceable(pod, subject) or _mode_block(found)
     return Eviction(found, STRANDED, why, block, max([pod.created_at + 1, *ends]) + SETTLE)
 
 
 def one_costly_at_a_time(evictions: list[Eviction], snapshot: Snapshot) -> list[Eviction]:
+    """Allow each Job one eviction that costs a retry, and none until it has counted earlier failures."""
     busy: dict[str, bool] = {}
     result = []
     for eviction in evictions:
@@ -142,75 +173,98 @@ def one_costly_at_a_time(evictions: list[Eviction], snapshot: Snapshot) -> list[
     return result
 
 
-def _mode(found: Member) -> Block | None:
+def _mode_block(found: Member) -> Block | None:
     opt_in = found.subject.opt_in
     if opt_in.mode == Mode.ENFORCE:
         return None
     return Block(
-        str(opt_in.mode), f"the mode is {opt_in.mode}, set by {opt_in.decided_by}; Enforce would evict it"
+        BlockReason(str(opt_in.mode)),
+        f"the mode is {opt_in.mode}, set by {opt_in.decided_by}; Enforce would evict it",
     )
 
 
 def _would_hang(found: Member, store: Store) -> Block | None:
-    """Only its kubelet can finish a pod's deletion, and some replacements wait for that."""
+    """Block the eviction if the kubelet is silent and the replacement would wait for the pod to end.
+
+    Only a pod's kubelet can finish its deletion.
+    """
     pod, owner = found.pod, found.subject.chain[0]
     node = store.nodes.named("", pod.node)
     if pod.taken_up and node and node.ready:
         return None
     if owner.ref.is_a("apps", "StatefulSet") or (owner.job and owner.job.waits_for_failed):
-        return Block("KubeletSilent", f"its kubelet is silent, and {owner.ref} would wait for it to end")
+        return Block(
+            BlockReason.KUBELET_SILENT, f"its kubelet is silent, and {owner.ref} would wait for it to end"
+        )
     if any(not claim.template for claim in pod.claims):
         return Block(
-            "KubeletSilent", "its kubelet is silent, so it would keep the claim that its replacement needs"
+            BlockReason.KUBELET_SILENT,
+            "its kubelet is silent, so it would keep the claim that its replacement needs",
         )
     return None
 
 
 def _unsteered(pod: Pod, detour: Detour, snapshot: Snapshot, now: float) -> Block | None:
+    """Block the eviction if the replacement would not be steered, and so could land on the same node."""
     if not snapshot.reaches(pod):
-        return Block("NoSteeringPath", "neither our webhook nor our gate would steer its replacement")
+        return Block(
+            BlockReason.NO_STEERING_PATH, "neither our webhook nor our gate would steer its replacement"
+        )
     if not came_gated(pod) and _missed_webhook(pod, detour, now):
-        return Block("ReplacementNotSteered", "it replaced an evicted pod, yet the webhook did not steer it")
+        return Block(
+            BlockReason.REPLACEMENT_NOT_STEERED,
+            "it replaced an evicted pod, yet the webhook did not steer it",
+        )
     return None
 
 
-def _need_room(found: Member, store: Store) -> str:
+def _need_room(found: Member, store: Store, checks: PodChecks) -> str:
+    """Return why the replacement needs a node with free room now, or an empty string if it can wait."""
     pod, subject, _ = found
     if pod.preempts and pod.priority > store.lowest_priority:
         return "it could preempt other pods"
-    return "it could not be replaced again" if irreplaceable(pod, subject, store, already_spent=1) else ""
+    return "it could not be replaced again" if checks.irreplaceable(pod, subject, already_spent=1) else ""
 
 
 def _would_not_move(pod: Pod, avoidance: Avoidance) -> Block | None:
+    """Block the eviction unless the replacement would be required to avoid the pod's node."""
     if pod.node in avoidance.required:
         return None
-    return Block("WouldNotMove", f"its replacement could not be kept off {pod.node}, because {avoidance.why}")
+    return Block(
+        BlockReason.WOULD_NOT_MOVE,
+        f"its replacement could not be kept off {pod.node}, because {avoidance.why}",
+    )
 
 
 def _would_hop(
-    found: Member, avoidance: Avoidance, ahead: int, store: Store, *, with_siblings: bool
+    found: Member, avoidance: Avoidance, ahead: int, store: Store, checks: PodChecks, *, with_siblings: bool
 ) -> Block | None:
-    """The scheduler falls back on a node that the pod is only asked to avoid."""
+    """Block the eviction if the replacement would only move to another node that has failed.
+
+    The scheduler uses a node that the pod merely prefers to avoid when no other has room.
+    """
     if not avoidance.preferred:
         return None
     pod, subject, _ = found
     avoided = {*avoidance.required, *avoidance.preferred}
-    reach = reach_of(pod, sorted(avoided), store)
-    eligible = eligible_nodes(pod, reach, store)
+    constraints, eligible = checks.nodes_for(pod, sorted(avoided))
     if not any(name in eligible for name in avoidance.preferred):
         return None
     if store.partial:  # Room is not known, so any other node will do.
-        needed, way_out = 1, not avoided.issuperset(eligible)
+        needed, has_other_node = 1, not avoided.issuperset(eligible)
     else:
         needed = ahead + (places_needed(pod, subject, store) if with_siblings else 1)
-        way_out = has_room(pod, needed, reach, eligible, avoided, store)
-    if way_out:
+        has_other_node = has_room(pod, needed, constraints, eligible, avoided, store)
+    if has_other_node:
         return None
     whom = f"{needed} pods" if needed > 1 else "it"
-    return Block("NoBetterNode", f"the nodes on which its workload has not failed have no room for {whom}")
+    return Block(
+        BlockReason.NO_BETTER_NODE, f"the nodes on which its workload has not failed have no room for {whom}"
+    )
 
 
 def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:
+    """Check whether the pod replaced one that we recently evicted, and yet has no exclusions."""
     last = detour.last_eviction_at
     known = any(r.name == pod.node and r.since + 1 <= pod.created_at for r in detour.nodes)
     return (
@@ -221,16 +275,20 @@ def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:
     )
 
 
+# The number of nodes from which a brake applies.
 WIDESPREAD = 3
-# Pods that are stuck but not yet counted show a spreading fault too.
-_EARLY = 10.0
+# The brake counts a pod after this many seconds, before `stuckAfter`, to catch a spreading fault early.
+_BRAKE_COUNTS_AFTER = 10.0
 
 
 def namespace_brake(members: Iterable[Member], now: float) -> Block | None:
-    """Takes the live, bound pods of a whole namespace."""
+    """Block evictions if pods are stuck on over half of the namespace's nodes, and on at least three.
+
+    `members` are the live, bound pods of the whole namespace.
+    """
     steerable = [m for m in members if m.steerable]
     used = {m.pod.node for m in steerable}
-    # A bad image tag says nothing about the cluster, but a pull that worked before does.
+    # An image error counts only if the revision has run somewhere; otherwise the tag may just be wrong.
     running = {m.pod.revision for m in steerable if m.pod.started_at}
     stuck = {
         pod.node
@@ -238,16 +296,18 @@ def namespace_brake(members: Iterable[Member], now: float) -> Block | None:
         if evidence
         and evidence.stuck
         and (evidence.verdict == Verdict.AVOID or (evidence.blames and pod.revision in running))
-        and now >= evidence.since + min(evidence.after, _EARLY)
+        and now >= evidence.since + min(evidence.after, _BRAKE_COUNTS_AFTER)
     }
     if len(stuck) >= WIDESPREAD and 2 * len(stuck) > len(used):
         return Block(
-            "NamespaceBrake", f"this namespace's pods are stuck on {len(stuck)} of their {len(used)} nodes"
+            BlockReason.NAMESPACE_BRAKE,
+            f"this namespace's pods are stuck on {len(stuck)} of their {len(used)} nodes",
         )
     return None
 
 
 def revision_brake(pod: Pod, detour: Detour, snapshot: Snapshot) -> Block | None:
+    """Block evictions if the pod's revision has failed on three nodes and started on none."""
     records = [
         r for r in (*detour.nodes, *detour.ended) if r.revision == pod.revision and not r.runs_elsewhere
     ]
@@ -255,4 +315,6 @@ def revision_brake(pod: Pod, detour: Detour, snapshot: Snapshot) -> Block | None
         m.pod.started_at and m.pod.revision == pod.revision for m in snapshot.members
     ):
         return None
-    return Block("RevisionBrake", f"its revision has failed on {len(records)} nodes and started on none")
+    return Block(
+        BlockReason.REVISION_BRAKE, f"its revision has failed on {len(records)} nodes and started on none"
+    )

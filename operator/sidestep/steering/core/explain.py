@@ -1,4 +1,4 @@
-"""A decision in words: headings, each with its lines."""
+"""Puts a decision into words for `sidestep explain`, as headings with their lines."""
 
 from sidestep.evidence.suspects import is_current, suspect_nodes
 from sidestep.model import names
@@ -12,6 +12,7 @@ from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.gates import held_until
 from sidestep.steering.core.plan import Plan
+from sidestep.steering.core.reasons import ConditionType
 from sidestep.steering.core.records import runs_elsewhere, short
 from sidestep.steering.core.snapshot import Member, Snapshot
 
@@ -20,30 +21,38 @@ _MOST_PODS = 5
 
 
 def explain_workload(sample: Member, snapshot: Snapshot, plan: Plan, now: float) -> Explanation:
+    """Explain a workload: its mode, its records, and the first few of its pods that are in trouble."""
     troubled = [
         m for m in snapshot.members if m.pod.live and (m.evidence or m.pod.gates or m.pod.unscheduled)
     ]
     troubled.sort(key=lambda m: (not (m.evidence and m.evidence.blames), m.pod.name))
-    result = _common(sample, snapshot, now)
+    result = _workload_sections(sample, snapshot, now)
     for found in troubled[:_MOST_PODS]:
-        result[f"Pod {found.pod.name}"] = _pod(found, snapshot, plan, now)
+        result[f"Pod {found.pod.name}"] = _pod_lines(found, snapshot, plan, now)
     if len(troubled) > _MOST_PODS:
         result["Other waiting pods"] = [some(m.pod.name for m in troubled[_MOST_PODS:])]
     return result
 
 
 def explain_pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> Explanation:
-    return {f"Pod {found.pod.name}": _pod(found, snapshot, plan, now), **_common(found, snapshot, now)}
+    """Explain one pod, and then its workload."""
+    return {
+        f"Pod {found.pod.name}": _pod_lines(found, snapshot, plan, now),
+        **_workload_sections(found, snapshot, now),
+    }
 
 
 def explain_node(name: str, store: Store, now: float) -> Explanation:
+    """Explain which workloads avoid the node, and whether it is suspect."""
     avoiding: list[str] = []
     earlier: list[str] = []
     for detour in sorted(store.detours_by_node[name], key=lambda d: (d.namespace, d.name)):
         for record in (*detour.nodes, *detour.ended):
             who = f"{detour.namespace}/{detour.workload} ({mode_now(detour, store, now)})"
             if record.name == name and is_current(record, store):
-                (avoiding if record.expires_at > now else earlier).append(f"{who}: {_record(record, now)}")
+                (avoiding if record.expires_at > now else earlier).append(
+                    f"{who}: {_record_line(record, now)}"
+                )
     count, needed = suspect_nodes(store, now).get(name), store.defaults.suspect_after
     verdict = f"Not suspect: that takes {needed} workloads that avoid it while they run elsewhere."
     if count:
@@ -56,19 +65,20 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
 
 
 def mode_now(detour: Detour, store: Store, now: float) -> str:
-    """The stored mode is that of the workload's last pods, which may be older than a pause."""
+    """Return the Detour's mode, lowered by any pause or limit that began after it was stored."""
     stored = parse_mode(detour.mode)
     return detour.mode if stored is None else str(min(stored, store.ceiling(now)[0]))
 
 
 def stored_conditions(detour: Detour) -> list[str]:
-    return [c.message for c in detour.conditions if c.type == "Steering" or c.status == "True"]
+    """Return the messages of the Steering condition and of every other condition that is true."""
+    return [c.message for c in detour.conditions if c.type == ConditionType.STEERING or c.status == "True"]
 
 
-def _common(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
+def _workload_sections(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
     detour, subject = snapshot.detour, sample.subject
-    result = {f"Workload {subject.workload}": _opt_in(subject)}
-    records = [f"{record.name}: {_record(record, now)}" for record in (*detour.nodes, *detour.ended)]
+    result = {f"Workload {subject.workload}": _opt_in_lines(subject)}
+    records = [f"{record.name}: {_record_line(record, now)}" for record in (*detour.nodes, *detour.ended)]
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
     if snapshot.store.nodes and detour.avoided(now) and sample.steerable:
         result["Its next pod"] = [_next_pod(sample, snapshot, now)]
@@ -85,7 +95,7 @@ def _next_pod(sample: Member, snapshot: Snapshot, now: float) -> str:
     return f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."
 
 
-def _opt_in(subject: PodWorkload) -> list[str]:
+def _opt_in_lines(subject: PodWorkload) -> list[str]:
     opt_in = subject.opt_in
     if not opt_in.source:
         lines = [f"Not opted in: none of its pods, owners or namespace has {names.STEERING}: enforce."]
@@ -100,7 +110,7 @@ def _opt_in(subject: PodWorkload) -> list[str]:
     return lines + [f"Warning: {message}." for _, message in opt_in.warnings]
 
 
-def _record(record: NodeRecord, now: float) -> str:
+def _record_line(record: NodeRecord, now: float) -> str:
     when = f"ended {format_duration(now - record.expires_at)} ago"
     if record.expires_at > now:
         left = format_duration(record.expires_at - now)
@@ -110,7 +120,7 @@ def _record(record: NodeRecord, now: float) -> str:
     return f"{when}{repeats}. {pods} failed there, the last with {record.reason}: {record.message}"
 
 
-def _pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]:
+def _pod_lines(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]:
     pod = found.pod
     lines = [f"{pod.phase} on {pod.node}." if pod.node else "Not bound to a node, so it can blame none."]
     if pod.exempt:
@@ -129,7 +139,7 @@ def _pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]
         )
     elif pod.gates:
         lines.append(f"It waits behind the scheduling gates {some(sorted(pod.gates))}.")
-    lines += _evidence(found, snapshot, now) if pod.node else []
+    lines += _evidence_lines(found, snapshot, now) if pod.node else []
     for eviction in plan.evictions:
         if eviction.member.pod.uid == pod.uid:
             outcome = (
@@ -141,7 +151,7 @@ def _pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> list[str]
     return lines
 
 
-def _evidence(found: Member, snapshot: Snapshot, now: float) -> list[str]:
+def _evidence_lines(found: Member, snapshot: Snapshot, now: float) -> list[str]:
     pod, _, evidence = found
     if evidence is None:
         return ["Nothing about it points at its node."]

@@ -1,4 +1,9 @@
-"""Slows a revision down once steering has run out, so that rejections do not come by the thousand."""
+"""Decides what happens to pods behind scheduling gates, and when new pods get the back-off gate.
+
+A gated pod can still be given node affinity, so it is steered in place. A back-off delays a revision's new
+pods when they are rejected on nodes that they cannot avoid; without it, their controller would create failing
+pods by the thousand.
+"""
 
 from typing import NamedTuple
 
@@ -12,22 +17,29 @@ from sidestep.model.pod import Pod
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import Avoidance, choose
+from sidestep.steering.core.pod_checks import PodChecks
 from sidestep.steering.core.snapshot import Member, Snapshot
 
 FIRST_DELAY = 10
 MAX_DELAY = 300
-# Without a rejection for this long, a back-off is forgotten.
+# A back-off ends after this many seconds without a rejection.
 LIFETIME = 3 * MAX_DELAY
 _MAX_REVISIONS = 20
 
 
 def holds_back(detour: Detour, pod: Pod, subject: PodWorkload) -> Backoff | None:
+    """Return the back-off that applies to this pod's revision and template, if any."""
     backoff = detour.backoff(pod.revision)
     return backoff if backoff and backoff.template == subject.template else None
 
 
-def back_off(detour: Detour, counted: list[Member], snapshot: Snapshot, now: float) -> Detour:
-    backoffs = {b.revision: b for b in detour.backoffs if now < b.since + LIFETIME and not _over(b, snapshot)}
+def back_off(
+    detour: Detour, counted: list[Member], snapshot: Snapshot, now: float, *, checks: PodChecks | None = None
+) -> Detour:
+    """Return the Detour with its back-offs started, doubled or ended, given the newly counted pods."""
+    backoffs = {
+        b.revision: b for b in detour.backoffs if now < b.since + LIFETIME and not _has_ended(b, snapshot)
+    }
     for pod, subject, _ in counted:
         if not rejected(pod):
             continue
@@ -39,7 +51,7 @@ def back_off(detour: Detour, counted: list[Member], snapshot: Snapshot, now: flo
         elif (
             pod.node in pod.exclusions.preferred
             or len(detour.nodes) >= MAX_NODES
-            or pod.node not in choose(pod, subject, detour, snapshot.store, now).required
+            or pod.node not in choose(pod, subject, detour, snapshot.store, now, checks=checks).required
         ):
             backoffs[pod.revision] = Backoff(
                 revision=pod.revision,
@@ -50,7 +62,8 @@ def back_off(detour: Detour, counted: list[Member], snapshot: Snapshot, now: flo
     return replace(detour, backoffs=tuple(backoffs.values())[-_MAX_REVISIONS:])
 
 
-def _over(backoff: Backoff, snapshot: Snapshot) -> bool:
+def _has_ended(backoff: Backoff, snapshot: Snapshot) -> bool:
+    """Check whether the template has changed, or a pod of the revision has started, since the back-off."""
     return any(
         pod.revision == backoff.revision
         and (subject.template != backoff.template or pod.started_at >= int(backoff.since))
@@ -59,6 +72,8 @@ def _over(backoff: Backoff, snapshot: Snapshot) -> bool:
 
 
 class Adjustment(NamedTuple):
+    """A patch for a gated pod: the nodes that it must avoid, and the gates to remove."""
+
     pod: Pod
     # None leaves its affinity as it is.
     avoidance: Avoidance | None
@@ -66,7 +81,7 @@ class Adjustment(NamedTuple):
 
 
 def held_until(found: Member, detour: Detour) -> float:
-    """When a back-off lets our gates on the pod lift; 0 for at once."""
+    """Return when a back-off allows our gates to be removed from the pod; 0 for at once."""
     pod, subject, _ = found
     backoff = holds_back(detour, pod, subject)
     if backoff and not names.OUR_GATES.isdisjoint(pod.gates) and subject.mode == Mode.ENFORCE:
@@ -74,13 +89,16 @@ def held_until(found: Member, detour: Detour) -> float:
     return 0.0
 
 
-def adjust(found: Member, detour: Detour, store: Store, now: float) -> Adjustment | None:
+def adjust(
+    found: Member, detour: Detour, store: Store, now: float, *, checks: PodChecks | None = None
+) -> Adjustment | None:
+    """Return the patch that a gated pod needs now, or None if it needs none."""
     pod, subject, _ = found
     if not (pod.gates and pod.live) or held_until(found, detour) > now:
         return None
     lift, present = names.OUR_GATES.intersection(pod.gates), pod.exclusions
     if subject.mode == Mode.ENFORCE:
-        avoidance = choose(pod, subject, detour, store, now, keeping=present.required)
+        avoidance = choose(pod, subject, detour, store, now, keeping=present.required, checks=checks)
         if (set(avoidance.required), set(avoidance.preferred)) != (
             set(present.required),
             set(present.preferred),

@@ -1,4 +1,4 @@
-"""The node labels that `nodeMatch: Label` needs, and what a policy's status says."""
+"""Works out the node labels that `nodeMatch: Label` needs, and each SidestepPolicy's status."""
 
 from collections.abc import Iterable
 
@@ -9,10 +9,14 @@ from sidestep.model.node import Node
 from sidestep.model.policy import DEFAULT, Policy, Settings
 from sidestep.model.record import Json
 from sidestep.model.store import Store
+from sidestep.steering.core.reasons import ConditionReason, ConditionType
 
 
 def label_changes(store: Store, labelled: Iterable[Node], now: float) -> list[tuple[Node, str | None]]:
-    """Each node with its new value, or None to remove the label. Observe and a pause change no node."""
+    """Return each node whose label must change, with the new value or None to remove it.
+
+    With `nodeMatch: Label`, Observe and a pause change no node.
+    """
     if store.ceiling(now)[0] == Mode.OBSERVE and store.defaults.match_by_label:
         return []
     wanted = set()
@@ -26,30 +30,39 @@ def label_changes(store: Store, labelled: Iterable[Node], now: float) -> list[tu
 
 
 def node_match_condition(defaults: Settings, *, karpenter: bool, forbidden: bool) -> Condition:
+    """Return the condition that says whether the policy's `nodeMatch` works in this cluster."""
     if forbidden and defaults.match_by_label:
         text = "Sidestep may not patch nodes, so it steers by hostname; grant the node-label role."
-        return condition("NodeMatchReady", False, "Forbidden", text)
+        return condition(ConditionType.NODE_MATCH_READY, False, ConditionReason.FORBIDDEN, text)
     if karpenter and not defaults.match_by_label:
         text = "Karpenter adds no nodes for pods steered by hostname; set nodeMatch: Label in the policy."
-        return condition("NodeMatchReady", False, "KarpenterNeedsLabel", text)
-    return condition("NodeMatchReady", True, "Ready", "Nothing is known to stand in its way.")
+        return condition(ConditionType.NODE_MATCH_READY, False, ConditionReason.KARPENTER_NEEDS_LABEL, text)
+    return condition(
+        ConditionType.NODE_MATCH_READY, True, ConditionReason.READY, "Nothing is known to stand in its way."
+    )
 
 
 def labels_forbidden(store: Store) -> bool:
-    """As the leader has found, and told every replica through the policy's status."""
+    """Check whether the leader has reported, in the policy's status, that it may not patch nodes."""
     policy = store.policies.named("", DEFAULT)
-    return policy is not None and any(c.reason == "Forbidden" for c in policy.conditions)
+    return policy is not None and any(c.reason == ConditionReason.FORBIDDEN for c in policy.conditions)
 
 
 def policy_status(policy: Policy, node_match: Condition, now: float) -> Json:
-    valid = condition("Valid", True, "Accepted", "The spec is in force.")
+    """Return the status that the policy should have."""
+    valid = condition(ConditionType.VALID, True, ConditionReason.ACCEPTED, "The spec is in force.")
     if policy.problem:
         instead = (
             "The last good spec stays in force"
             if policy.good_spec is not None
             else "Until then it only observes"
         )
-        valid = condition("Valid", False, "InvalidSpec", f"{policy.problem}. Correct that. {instead}.")
+        valid = condition(
+            ConditionType.VALID,
+            False,
+            ConditionReason.INVALID_SPEC,
+            f"{policy.problem}. Correct that. {instead}.",
+        )
     conditions = stamped([valid, node_match] if policy.name == DEFAULT else [valid], policy.conditions, now)
     status: Json = {"conditions": dump_conditions(conditions, policy.generation)}
     if policy.good_spec is not None:

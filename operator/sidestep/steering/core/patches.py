@@ -1,4 +1,4 @@
-"""Turns avoided nodes into node affinity."""
+"""Turns avoided nodes into node affinity, and builds the JSON patches for new and for gated pods."""
 
 import copy
 from collections.abc import Callable, Collection, Iterable
@@ -31,7 +31,7 @@ ByLabel = Callable[[str], bool]
 
 
 def not_on(nodes: Iterable[str], store: Store, by_label: ByLabel) -> tuple[Requirement, ...]:
-    """Requirements that together rule out exactly these nodes."""
+    """Return node selector requirements that together exclude exactly these nodes."""
     values: dict[str, list[str]] = {names.HOSTNAME_LABEL: [], names.NODE_LABEL: []}
     by_name = []
     for name in sorted(nodes):
@@ -49,9 +49,10 @@ def not_on(nodes: Iterable[str], store: Store, by_label: ByLabel) -> tuple[Requi
 def steer(
     affinity: Json | None, present: Exclusions, avoidance: Avoidance, store: Store, by_label: ByLabel
 ) -> tuple[Json, Exclusions]:
-    """Only appends to required terms, as the API server demands of a gated pod.
+    """Return `affinity` with the avoidance added, and the exclusions that it then contains.
 
-    `present` is what `affinity` already carries.
+    `present` are the exclusions that it has already. Required terms are only appended to, because the API
+    server allows nothing else on a gated pod.
     """
     new = tuple(name for name in avoidance.required if name not in present.required)
     required_by, preferred_by = not_on(new, store, by_label), not_on(avoidance.preferred, store, by_label)
@@ -73,6 +74,7 @@ def steer(
 
 
 def _require(node_affinity: Json, ours: Json) -> None:
+    """Add our requirements to every required term, since a node needs to match only one term."""
     if node_affinity.get(REQUIRED) is None:
         node_affinity[REQUIRED] = {"nodeSelectorTerms": [ours]}
         return
@@ -88,7 +90,10 @@ _LABEL_ARRIVES_WITHIN = 2.0
 
 
 def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
-    """With `nodeMatch: Label`, a node whose label has not come in time is named by its hostname after all."""
+    """Return a function that says whether to exclude a node by our label rather than by its hostname.
+
+    Even with `nodeMatch: Label`, the hostname is used for a node that was not labelled in time.
+    """
     if not (detour and store.defaults.match_by_label):
         return lambda name: False
     to_be_labelled = () if labels_forbidden(store) else detour.nodes
@@ -104,13 +109,16 @@ def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
 def creation_patch(
     body: Json, pod: Pod, subject: PodWorkload | None, detour: Detour | None, store: Store, now: float
 ) -> list[Json]:
-    """Also strips the exclusions that a pod cloned from a steered one has brought along."""
+    """Return the JSON patch for a new pod: its exclusions, or the back-off gate.
+
+    It also removes the exclusions of a pod that was copied from a steered one.
+    """
     gates = list(pod.gates)
     avoidance = Avoidance()
     if subject and detour and subject.mode == Mode.ENFORCE and not (pod.node or pod.exempt):
         if holds_back(detour, pod, subject) and names.BACKOFF_GATE not in gates:
             gates.append(names.BACKOFF_GATE)
-        # A required exclusion cannot be taken back, so behind our own gate it waits until that lifts.
+        # A required exclusion cannot be removed, so a pod with our gate gets it only when that is lifted.
         if names.OUR_GATES.isdisjoint(gates):
             avoidance = choose(pod, subject, detour, store, now)
     own = without(body["spec"].get("affinity"), pod.exclusions)
@@ -121,14 +129,14 @@ def creation_patch(
 def gated_patch(
     body: Json, pod: Pod, avoidance: Avoidance | None, lift: Collection[str], by_label: ByLabel, store: Store
 ) -> list[Json]:
-    """Steers in place, if given an `avoidance`, and lifts gates in the same patch."""
-    affinity, notes = body["spec"].get("affinity") or {}, {}
+    """Return one JSON patch that applies `avoidance`, if given, and removes the gates in `lift`."""
+    affinity, changes = body["spec"].get("affinity") or {}, {}
     if avoidance is not None:
         affinity, exclusions = steer(affinity, pod.exclusions, avoidance, store, by_label)
-        notes = _annotations(exclusions)
+        changes = _annotations(exclusions)
     if names.STEER_GATE in lift:
-        notes[names.GATED] = "true"
-    return _patch(body, affinity, notes, [gate for gate in pod.gates if gate not in lift])
+        changes[names.GATED] = "true"
+    return _patch(body, affinity, changes, [gate for gate in pod.gates if gate not in lift])
 
 
 def _annotations(exclusions: Exclusions) -> dict[str, str | None]:
@@ -138,9 +146,10 @@ def _annotations(exclusions: Exclusions) -> dict[str, str | None]:
     return {names.AVOIDED_NODES: ",".join(sorted(exclusions.nodes)), names.EXCLUSIONS: encoded}
 
 
-def _patch(body: Json, affinity: Json, notes: dict[str, str | None], gates: list[str]) -> list[Json]:
+def _patch(body: Json, affinity: Json, changes: dict[str, str | None], gates: list[str]) -> list[Json]:
+    """Return the operations that set what differs from `body`. None in `changes` removes an annotation."""
     annotations = {
-        k: v for k, v in {**(body["metadata"].get("annotations") or {}), **notes}.items() if v is not None
+        k: v for k, v in {**(body["metadata"].get("annotations") or {}), **changes}.items() if v is not None
     }
     wanted: dict[tuple[str, str], object] = {("spec", "schedulingGates"): [{"name": gate} for gate in gates]}
     # An invalid patch would fail the user's request, whatever the failure policy.

@@ -1,4 +1,4 @@
-"""The whole decision for one workload: a snapshot and a clock in, a plan with its reasons out."""
+"""Makes the whole decision for one workload: from a snapshot and the time to a plan with its reasons."""
 
 import math
 from typing import NamedTuple
@@ -6,12 +6,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sidestep.model.conditions import Condition, condition, stamped
-from sidestep.model.detour import Detour
+from sidestep.model.detour import MAX_REFUSALS, Detour, Refusal
 from sidestep.model.modes import Mode
+from sidestep.model.record import clip
 from sidestep.model.times import format_duration
 from sidestep.steering.core import evictions, gates
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import Eviction
+from sidestep.steering.core.pod_checks import PodChecks
+from sidestep.steering.core.reasons import ConditionReason, ConditionType
 from sidestep.steering.core.records import learn
 from sidestep.steering.core.snapshot import Member, Snapshot
 
@@ -19,108 +22,152 @@ _NO_PATH = "Neither our webhook nor our gate sees its new pods, so they are not 
 
 
 class Plan(NamedTuple):
+    """The Detour to store, and the changes to make to the workload's pods."""
+
     detour: Detour
+    # The pods that this decision counted against their nodes.
     counted: list[Member]
+    # The UIDs of the Failed pods that need not be looked at again.
     settled: list[str]
     adjustments: list[gates.Adjustment]
-    # Blocked ones too, each with its reason.
+    # Includes the blocked evictions, each with its reason.
     evictions: list[Eviction]
     # When to decide again if nothing changes; infinity for never.
     wake_at: float
 
     def due(self, now: float) -> list[Eviction]:
+        """Return the evictions that may be carried out now."""
         return [eviction for eviction in self.evictions if not eviction.block and eviction.not_before <= now]
 
 
 def decide(snapshot: Snapshot, now: float) -> Plan:
-    lesson = learn(snapshot, now)
-    detour = gates.back_off(lesson.detour, lesson.counted, snapshot, now)
+    """Update the workload's records and back-offs, then choose the pods to patch and to evict."""
+    checks = PodChecks(snapshot.store)
+    update = learn(snapshot, now)
+    detour = gates.back_off(update.detour, update.counted, snapshot, now, checks=checks)
     gated = [m for m in snapshot.members if m.pod.gates]
-    adjustments = [adjustment for m in gated if (adjustment := gates.adjust(m, detour, snapshot.store, now))]
+    adjustments = [
+        adjustment
+        for m in gated
+        if (adjustment := gates.adjust(m, detour, snapshot.store, now, checks=checks))
+    ]
 
-    wanted = evictions.for_stuck(sorted(lesson.stuck, key=_age), detour, snapshot, now)
-    wanted += [e for m in snapshot.members if (e := evictions.for_stranded(m, detour, snapshot, now))]
+    wanted = evictions.for_stuck(
+        sorted(update.stuck, key=_creation_order), detour, snapshot, now, checks=checks
+    )
+    wanted += [
+        e for m in snapshot.members if (e := evictions.for_stranded(m, detour, snapshot, now, checks=checks))
+    ]
     wanted = [eviction for eviction in wanted if eviction.member.pod.uid not in snapshot.evicted]
-    wanted.sort(key=lambda eviction: _age(eviction.member))
+    wanted.sort(key=lambda eviction: _creation_order(eviction.member))
     wanted = [_after_refusal(eviction, snapshot) for eviction in wanted]
     wanted = evictions.one_costly_at_a_time(wanted, snapshot)
 
     sample = _representative(snapshot)
     if sample:
-        detour = replace(detour, mode=str(sample.subject.mode))
+        detour = replace(
+            detour, mode=str(sample.subject.mode), mode_source=clip(sample.subject.opt_in.decided_by)
+        )
     conditions = (
-        _steering(detour, sample, snapshot, now),
-        _blocked(wanted),
-        _backing_off(detour, sample, snapshot),
+        _steering_condition(detour, sample, snapshot, now, checks),
+        _blocked_condition(wanted),
+        _backoff_condition(detour, sample, snapshot),
     )
     times = [
-        *lesson.wake,
+        *update.wake,
         *(gates.held_until(m, detour) for m in gated),
         *(eviction.not_before for eviction in wanted),
         detour.last_eviction_at + evictions.REPLACED_WITHIN if wanted else math.inf,
         *(entry.since + gates.LIFETIME for entry in detour.backoffs),
     ]
     return Plan(
-        detour=replace(detour, conditions=stamped(conditions, detour.conditions, now)),
-        counted=lesson.counted,
-        settled=lesson.settled,
+        detour=replace(
+            detour, refusals=_refusals(wanted), conditions=stamped(conditions, detour.conditions, now)
+        ),
+        counted=update.counted,
+        settled=update.settled,
         adjustments=adjustments,
         evictions=wanted,
         wake_at=min((at for at in times if at > now), default=math.inf),
     )
 
 
-def _age(found: Member) -> tuple[float, str]:
+def _creation_order(found: Member) -> tuple[float, str]:
     return found.pod.created_at, found.pod.name
 
 
 def _after_refusal(eviction: Eviction, snapshot: Snapshot) -> Eviction:
+    """Add the refusal of the pod's last eviction, if any, and wait for its retry time."""
     refusal, retry_at = snapshot.refused.get(eviction.member.pod.uid, (None, 0.0))
     return eviction._replace(refusal=refusal, not_before=max(eviction.not_before, retry_at))
 
 
+def _refusals(wanted: list[Eviction]) -> tuple[Refusal, ...]:
+    return tuple(
+        Refusal(pod_uid=e.member.pod.uid, reason=str(e.refusal.reason), message=clip(e.refusal.message))
+        for e in wanted
+        if e.refusal
+    )[:MAX_REFUSALS]
+
+
 def _representative(snapshot: Snapshot) -> Member | None:
-    """The pod that the workload's next one will most likely resemble."""
+    """Return the pod that the workload's next pod will most likely resemble."""
     found = [m for m in (*snapshot.members, *snapshot.failures) if not m.pod.exempt]
-    return max(found, key=lambda m: (m.subject.mode, _age(m)), default=None)
+    return max(found, key=lambda m: (m.subject.mode, _creation_order(m)), default=None)
 
 
-def _steering(detour: Detour, sample: Member | None, snapshot: Snapshot, now: float) -> Condition:
+def _steering_condition(
+    detour: Detour, sample: Member | None, snapshot: Snapshot, now: float, checks: PodChecks
+) -> Condition:
     if not detour.nodes:
-        return condition("Steering", False, "NothingAvoided", "No record is in force.")
+        return condition(
+            ConditionType.STEERING, False, ConditionReason.NOTHING_AVOIDED, "No record is in force."
+        )
     if sample is None:
-        unknown = condition("Steering", True, "NoPods", "Its next pods will be judged when they come.")
-        return next((c for c in detour.conditions if c.type == "Steering"), unknown)
+        unknown = condition(
+            ConditionType.STEERING,
+            True,
+            ConditionReason.NO_PODS,
+            "Its next pods will be judged when they come.",
+        )
+        return next((c for c in detour.conditions if c.type == ConditionType.STEERING), unknown)
     opt_in = sample.subject.opt_in
-    avoidance = choose(sample.pod, sample.subject, detour, snapshot.store, now)
+    avoidance = choose(sample.pod, sample.subject, detour, snapshot.store, now, checks=checks)
     if opt_in.mode < Mode.ENFORCE:
         text = f"The mode is {opt_in.mode}, set by {opt_in.decided_by}. New pods would be {avoidance}."
-        return condition("Steering", False, str(opt_in.mode), text)
+        return condition(ConditionType.STEERING, False, ConditionReason(str(opt_in.mode)), text)
     if not snapshot.reaches(sample.pod):
-        return condition("Steering", False, "NoSteeringPath", _NO_PATH)
-    reason = (
-        "Required" if not avoidance.preferred else "PartlyRequired" if avoidance.required else "OnlyPreferred"
-    )
-    return condition("Steering", True, reason, f"New pods are {avoidance}.")
+        return condition(ConditionType.STEERING, False, ConditionReason.NO_STEERING_PATH, _NO_PATH)
+    reason = ConditionReason.REQUIRED
+    if avoidance.preferred:
+        reason = ConditionReason.PARTLY_REQUIRED if avoidance.required else ConditionReason.ONLY_PREFERRED
+    return condition(ConditionType.STEERING, True, reason, f"New pods are {avoidance}.")
 
 
-def _blocked(wanted: list[Eviction]) -> Condition:
+def _blocked_condition(wanted: list[Eviction]) -> Condition:
     blocked = [(eviction, eviction.obstacle) for eviction in wanted if eviction.obstacle]
     if not blocked:
-        return condition("EvictionBlocked", False, "None", "No eviction is held back.")
+        return condition(
+            ConditionType.EVICTION_BLOCKED, False, ConditionReason.NONE, "No eviction is held back."
+        )
     eviction, block = blocked[0]
     more = f" In all, {len(blocked)} pods are held back." if len(blocked) > 1 else ""
     text = f"{eviction.held_back_by(block)}.{more}"
-    return condition("EvictionBlocked", True, block.reason, text)
+    return condition(ConditionType.EVICTION_BLOCKED, True, block.reason, text)
 
 
-def _backing_off(detour: Detour, sample: Member | None, snapshot: Snapshot) -> Condition:
+def _backoff_condition(detour: Detour, sample: Member | None, snapshot: Snapshot) -> Condition:
     if not detour.backoffs:
-        return condition("BackingOff", False, "None", "New pods are not delayed.")
+        return condition(ConditionType.BACKING_OFF, False, ConditionReason.NONE, "New pods are not delayed.")
     if sample and not snapshot.reaches(sample.pod):
-        return condition("BackingOff", False, "NoSteeringPath", _NO_PATH)
+        return condition(ConditionType.BACKING_OFF, False, ConditionReason.NO_STEERING_PATH, _NO_PATH)
     delay = format_duration(max(entry.delay_seconds for entry in detour.backoffs))
     enforced = detour.mode == str(Mode.ENFORCE)
     wait = "wait" if enforced else "would wait"
     text = f"Pods are rejected on nodes that they cannot avoid, so new ones {wait} {delay}."
-    return condition("BackingOff", enforced, "SteeringRanOut" if enforced else detour.mode, text)
+    return condition(
+        ConditionType.BACKING_OFF,
+        enforced,
+        ConditionReason.STEERING_RAN_OUT if enforced else detour.mode,
+        text,
+    )

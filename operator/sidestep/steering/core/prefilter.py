@@ -1,4 +1,4 @@
-"""Whether a pod is worth a look, judged before its owners, and so its policy, are known."""
+"""Cheap checks of whether a pod needs attention, made before its owners and its policy are known."""
 
 from sidestep.evidence.classify import judge
 from sidestep.evidence.rules import SILENT
@@ -10,13 +10,13 @@ from sidestep.model.store import Store
 
 
 def held_by_us(pod: Pod) -> bool:
-    """It waits behind our gate, or is unschedulable with our exclusion."""
+    """Check whether the pod waits behind one of our gates, or is unschedulable and has our exclusion."""
     stranded = pod.unscheduled and not pod.node and pod.exclusions.required
     return pod.live and bool(stranded or not names.OUR_GATES.isdisjoint(pod.gates))
 
 
 def suspicion(pod: Pod, store: Store) -> Evidence | None:
-    """The evidence that falls due first under any policy."""
+    """Return the evidence against the pod's node that would count soonest under any policy."""
     events = store.events_by_pod[pod.namespace, pod.uid]
     if pod.started_at and not (pod.troubles or pod.reason or events):
         return None
@@ -26,5 +26,8 @@ def suspicion(pod: Pod, store: Store) -> Evidence | None:
 
 
 def patience(evidence: Evidence, now: float) -> float:
-    """Every pod is silent for a moment after its binding, so that is not worth a look-up yet."""
+    """Return the seconds to wait before reading the pod's owners.
+
+    A newly bound pod has no kubelet status yet, which is normal and not worth an API call.
+    """
     return evidence.due - now if evidence.rule == SILENT else 0.0

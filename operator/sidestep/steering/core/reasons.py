@@ -1,10 +1,92 @@
-"""The reason that something was not done."""
+"""The reasons that steering gives in conditions, events and metrics. Their values are part of the API."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 
+class BlockReason(StrEnum):
+    """Why a pod is not evicted. It is also the reason of a true EvictionBlocked condition."""
+
+    POD_HAS_RUN = "PodHasRun"
+    NO_OWNER = "NoOwner"
+    OWNER_GONE = "OwnerGone"
+    OWNER_UNKNOWN = "OwnerUnknown"
+    JOB_HAS_NO_SPARE_RETRY = "JobHasNoSpareRetry"
+    JOB_WOULD_FAIL = "JobWouldFail"
+    JOB_STOPPED = "JobStopped"
+    JOB_NOT_COUNTED = "JobNotCounted"
+    KUBELET_SILENT = "KubeletSilent"
+    WOULD_NOT_MOVE = "WouldNotMove"
+    NO_BETTER_NODE = "NoBetterNode"
+    NO_STEERING_PATH = "NoSteeringPath"
+    REPLACEMENT_NOT_STEERED = "ReplacementNotSteered"
+    INHERITED_EXCLUSION = "InheritedExclusion"
+    NAMESPACE_BRAKE = "NamespaceBrake"
+    BRAKE_UNKNOWN = "BrakeUnknown"
+    REVISION_BRAKE = "RevisionBrake"
+    RATE_LIMITED = "RateLimited"
+    EVICTION_REFUSED = "EvictionRefused"
+    EVICTION_DISABLED = "EvictionDisabled"
+    OBSERVE = "Observe"
+    DISABLED = "Disabled"
+
+
 class Block(NamedTuple):
-    # For a condition or an event.
-    reason: str
-    # Reads on from "was not evicted: ".
+    """What prevents an eviction."""
+
+    reason: BlockReason
+    # Completes the sentence "The pod is not evicted: ...".
     message: str
+
+
+class EvictionCause(StrEnum):
+    """Why Sidestep wants to evict a pod."""
+
+    # Its node cannot start it.
+    STUCK = "stuck"
+    # Sidestep's own exclusion keeps it unschedulable.
+    STRANDED = "stranded"
+
+
+class ConditionType(StrEnum):
+    """The conditions of a Detour (the first three) and of a SidestepPolicy."""
+
+    STEERING = "Steering"
+    EVICTION_BLOCKED = "EvictionBlocked"
+    BACKING_OFF = "BackingOff"
+    VALID = "Valid"
+    NODE_MATCH_READY = "NodeMatchReady"
+
+
+class ConditionReason(StrEnum):
+    """The reasons of those conditions, apart from the BlockReasons."""
+
+    NONE = "None"
+    NOTHING_AVOIDED = "NothingAvoided"
+    NO_PODS = "NoPods"
+    NO_STEERING_PATH = "NoSteeringPath"
+    REQUIRED = "Required"
+    PARTLY_REQUIRED = "PartlyRequired"
+    ONLY_PREFERRED = "OnlyPreferred"
+    STEERING_RAN_OUT = "SteeringRanOut"
+    OBSERVE = "Observe"
+    DISABLED = "Disabled"
+    ACCEPTED = "Accepted"
+    INVALID_SPEC = "InvalidSpec"
+    READY = "Ready"
+    FORBIDDEN = "Forbidden"
+    KARPENTER_NEEDS_LABEL = "KarpenterNeedsLabel"
+
+
+class EventReason(StrEnum):
+    """The reasons of the events that steering posts."""
+
+    NODE_AVOIDED = "NodeAvoided"
+    WOULD_AVOID_NODE = "WouldAvoidNode"
+    POD_EVICTED = "PodEvicted"
+    WOULD_EVICT_POD = "WouldEvictPod"
+    EVICTION_BLOCKED = "EvictionBlocked"
+    BACKING_OFF = "BackingOff"
+    NODE_SUSPECT = "NodeSuspect"
+    INVALID_POLICY = "InvalidPolicy"
+    NODE_MATCH_NOT_READY = "NodeMatchNotReady"

@@ -1,4 +1,4 @@
-"""Updates a workload's memory from what its pods show."""
+"""Updates a Detour's node records from what the workload's pods show."""
 
 from typing import NamedTuple
 
@@ -11,16 +11,18 @@ from sidestep.model.pod import Pod
 from sidestep.model.policy import Settings, Verdict
 from sidestep.steering.core.snapshot import Member, Snapshot
 
-# Long enough for every replica to have seen a stored record.
+# Seconds after which every replica is taken to have seen a stored record.
 SETTLE = 2.0
 REMEMBER_REPEATS = 24 * 3600.0
 MAX_COUNTED = 256
 _MAX_PROVEN = 10
-# Failed pods that stay counted, in case a new leader is told of them again.
+# How many finished pods stay in `counted`, so that a new leader does not count them again.
 _RECENT = 8
 
 
 class RecordUpdate(NamedTuple):
+    """The updated Detour, and what the rest of the decision needs to know about the update."""
+
     detour: Detour
     # Pods that were counted just now.
     counted: list[Member]
@@ -28,15 +30,17 @@ class RecordUpdate(NamedTuple):
     stuck: list[Member]
     # UIDs of the failures that need not be looked at again.
     settled: list[str]
-    # When something will change by itself.
+    # The times at which the records will change even if no pod does.
     wake: list[float]
 
 
 def short(pod: Pod) -> str:
+    """Return the start of the pod's UID, as it is stored in a record's `counted`."""
     return pod.uid[:8]
 
 
 def runs_elsewhere(pod: Pod, snapshot: Snapshot) -> bool:
+    """Check whether a pod of the same revision runs, or has succeeded, on another node."""
     return any(
         other.revision == pod.revision
         and other.node != pod.node
@@ -47,36 +51,52 @@ def runs_elsewhere(pod: Pod, snapshot: Snapshot) -> bool:
     )
 
 
+def has_stuck_pod(snapshot: Snapshot, now: float) -> bool:
+    """Check whether `learn` may report a stuck pod, in which case the decision needs the namespace brake."""
+    counted = {uid for record in (*snapshot.detour.nodes, *snapshot.detour.ended) for uid in record.counted}
+    return any(
+        (evidence := m.evidence)
+        and evidence.stuck
+        and evidence.blames
+        and m.steerable
+        and (evidence.due <= now or short(m.pod) in counted)
+        and (evidence.verdict == Verdict.AVOID or runs_elsewhere(m.pod, snapshot))
+        for m in snapshot.members
+    )
+
+
 def learn(snapshot: Snapshot, now: float) -> RecordUpdate:
+    """Count new failures against their nodes, extend the records of stuck pods, and expire the rest."""
     store, detour = snapshot.store, snapshot.detour
     records = {r.name: r for r in (*detour.ended, *detour.nodes) if is_current(r, store)}
-    lesson = RecordUpdate(detour, [], [], [], [])
+    update = RecordUpdate(detour, [], [], [], [])
     for found in (*snapshot.failures, *(m for m in snapshot.members if m.evidence and m.pod.live)):
         pod, subject, evidence = found
         if evidence and evidence.blames and found.steerable and not subject.alone:
             node = store.nodes.named("", pod.node)
             if not node or (evidence.verdict != Verdict.AVOID and not runs_elsewhere(pod, snapshot)):
                 continue
-            _weigh(found, evidence, node.uid, records, lesson, snapshot, now)
+            _record_evidence(found, evidence, node.uid, records, update, snapshot, now)
         if pod.finished:
-            lesson.settled.append(pod.uid)
-    return lesson._replace(detour=_tidy(records, lesson, snapshot, now))
+            update.settled.append(pod.uid)
+    return update._replace(detour=_updated_detour(records, update, snapshot, now))
 
 
-def _weigh(
+def _record_evidence(
     found: Member,
     evidence: Evidence,
     node_uid: str,
     records: dict[str, NodeRecord],
-    lesson: RecordUpdate,
+    update: RecordUpdate,
     snapshot: Snapshot,
     now: float,
 ) -> None:
+    """Count the pod once its evidence is due, and keep its node's record in force while it is stuck."""
     pod, settings = found.pod, found.subject.settings
     record = records.get(pod.node)
     if record is None or short(pod) not in record.counted:
         if pod.live and now < evidence.due:
-            lesson.wake.append(evidence.due)
+            update.wake.append(evidence.due)
             return
         if pod.live and not evidence.stuck and evidence.due < max(snapshot.horizon, now - settings.avoid_for):
             return
@@ -84,24 +104,26 @@ def _weigh(
             return
         record = _count(record or NodeRecord(name=pod.node, failures=0), pod, evidence, settings, now)
         record = replace(record, node_uid=node_uid)
-        lesson.counted.append(found)
+        update.counted.append(found)
     if evidence.stuck:
-        lesson.stuck.append(found)
-        span = _span(record.repeats, settings)
-        if record.expires_at - now <= span / 2:
-            record = replace(record, expires_at=round(now + span, 3))
-        lesson.wake.append(record.expires_at - span / 2)
+        update.stuck.append(found)
+        duration = _avoid_seconds(record.repeats, settings)
+        if record.expires_at - now <= duration / 2:
+            record = replace(record, expires_at=round(now + duration, 3))
+        update.wake.append(record.expires_at - duration / 2)
     records[pod.node] = record
 
 
-def _span(repeats: int, settings: Settings) -> float:
+def _avoid_seconds(repeats: int, settings: Settings) -> float:
+    """Return `avoidFor`, doubled for each repeat, up to `maxAvoidFor`."""
     return min(settings.avoid_for * 2.0 ** min(repeats, 30), settings.max_avoid_for)
 
 
 def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings, now: float) -> NodeRecord:
+    """Return the record with this pod's failure added."""
     now = round(now, 3)
     ended = record.expires_at <= now
-    # While a record lasts, only a pod that knew of it can repeat it; in Observe none does.
+    # While a record is in force, only a pod that was steered away from the node counts as a repeat.
     repeat = bool(record.failures) and (
         (ended and pod.bound_at > record.since)
         or (pod.node in pod.exclusions.preferred and pod.bound_at > record.since + SETTLE)
@@ -115,16 +137,19 @@ def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings,
         repeats=repeats,
         since=now if ended or repeat else record.since,
         last_failure_at=now,
-        expires_at=max(record.expires_at, round(now + _span(repeats, settings), 3)),
+        expires_at=max(record.expires_at, round(now + _avoid_seconds(repeats, settings), 3)),
         revision=pod.revision,
         runs_elsewhere=record.runs_elsewhere and not ended and record.revision == pod.revision,
         counted=(*record.counted, short(pod)),
     )
 
 
-def _tidy(records: dict[str, NodeRecord], lesson: RecordUpdate, snapshot: Snapshot, now: float) -> Detour:
+def _updated_detour(
+    records: dict[str, NodeRecord], update: RecordUpdate, snapshot: Snapshot, now: float
+) -> Detour:
+    """Apply what started pods show, split the records into active and ended, and keep to the size limits."""
     started = [m for m in snapshot.members if m.pod.started_at and not (m.evidence and m.evidence.blames)]
-    held = {m.pod.node for m in lesson.stuck}
+    with_stuck_pod = {m.pod.node for m in update.stuck}
     for pod, subject, _ in started:
         record = records.get(pod.node)
         if record and pod.started_at >= record.last_failure_at:
@@ -133,7 +158,7 @@ def _tidy(records: dict[str, NodeRecord], lesson: RecordUpdate, snapshot: Snapsh
             elif record.repeats:
                 end = round(record.last_failure_at + subject.settings.avoid_for, 3)
                 records[pod.node] = replace(
-                    record, repeats=0, expires_at=record.expires_at if pod.node in held else end
+                    record, repeats=0, expires_at=record.expires_at if pod.node in with_stuck_pod else end
                 )
 
     active = {name for name, record in records.items() if record.expires_at > now}
@@ -155,7 +180,7 @@ def _tidy(records: dict[str, NodeRecord], lesson: RecordUpdate, snapshot: Snapsh
     ended = tuple(r for r in kept if r.name not in active and now < r.expires_at + REMEMBER_REPEATS)[
         :MAX_NODES
     ]
-    lesson.wake.extend([*(r.expires_at for r in nodes), *(r.expires_at + REMEMBER_REPEATS for r in ended)])
+    update.wake.extend([*(r.expires_at for r in nodes), *(r.expires_at + REMEMBER_REPEATS for r in ended)])
 
     proven: tuple[str, ...] = ()
     if nodes:

@@ -1,4 +1,4 @@
-"""What evicting a pod would cost its Job."""
+"""Checks whether an evicted pod would be recreated, and what the eviction would cost its Job."""
 
 from collections.abc import Collection, Iterable
 
@@ -7,16 +7,19 @@ from sidestep.model.pod import Pod
 from sidestep.model.record import Json
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
-from sidestep.steering.core.reasons import Block
+from sidestep.steering.core.reasons import Block, BlockReason
 
 # What the kubelet reports for a container that is stopped before it has started.
 _KILLED = 137
 
-UNCOUNTED = Block("JobNotCounted", "its Job has not yet counted an earlier failure")
+UNCOUNTED = Block(BlockReason.JOB_NOT_COUNTED, "its Job has not yet counted an earlier failure")
 
 
 def _possible_actions(job: JobBudget, pod: Pod) -> set[str]:
-    """The first matching rule decides, and only DisruptionTarget is sure to match."""
+    """Return the podFailurePolicy actions that evicting the pod could trigger.
+
+    The first matching rule decides, but only a rule on DisruptionTarget is certain to match.
+    """
     actions: set[str] = set()
     codes = {_KILLED, *(trouble.exit_code for trouble in pod.troubles if trouble.exit_code)}
     for rule in job.rules:
@@ -34,25 +37,28 @@ def _could_exit(requirement: Json, codes: set[int]) -> bool:
 
 
 def costs_a_retry(job: JobBudget, pod: Pod) -> bool:
+    """Check whether evicting the pod could count against the Job's backoffLimit."""
     return "Count" in _possible_actions(job, pod)
 
 
 def job_block(
     job: JobBudget, pod: Pod, *, already_spent: int = 0, with_siblings: bool = False
 ) -> Block | None:
+    """Block the eviction if it could fail the Job or leave it without a spare retry."""
     actions = _possible_actions(job, pod)
     if job.stopped:
-        return Block("JobStopped", "its Job is finished or suspended, and would not replace it")
+        return Block(BlockReason.JOB_STOPPED, "its Job is finished or suspended, and would not replace it")
     if fatal := actions & {"FailJob", "FailIndex"}:
         return Block(
-            "JobWouldFail", f"a {min(fatal)} rule of its Job's podFailurePolicy could match the eviction"
+            BlockReason.JOB_WOULD_FAIL,
+            f"a {min(fatal)} rule of its Job's podFailurePolicy could match the eviction",
         )
     left = job.limit - job.failed - job.uncounted - (job.parallelism - 1) * with_siblings
     if job.limit_per_index is not None:
         left = min(left, job.limit_per_index - pod.index_failures)
     if "Count" in actions and left - already_spent < 2:
         return Block(
-            "JobHasNoSpareRetry",
+            BlockReason.JOB_HAS_NO_SPARE_RETRY,
             "that would leave its Job no spare retry; "
             "a podFailurePolicy that ignores DisruptionTarget makes an eviction free",
         )
@@ -60,7 +66,10 @@ def job_block(
 
 
 def failures_in_flight(siblings: Iterable[Pod], evicted: Collection[str]) -> bool:
-    """A Job's status lags. It takes its finalizer off a pod only once that pod is in its status."""
+    """Check whether a pod of the Job has failed or is being deleted, and is not in the Job's status yet.
+
+    The Job controller removes its finalizer from a pod only once it has counted that pod.
+    """
     return any(p.job_tracked and (p.deleted_at or p.phase == "Failed" or p.uid in evicted) for p in siblings)
 
 
@@ -75,22 +84,23 @@ _RECREATING = {
 def irreplaceable(
     pod: Pod, subject: PodWorkload, store: Store, *, already_spent: int = 0, with_siblings: bool = False
 ) -> Block | None:
-    """`already_spent` asks about the pod that would follow that many evictions.
+    """Return why the pod could not be evicted and recreated, or None if it could.
 
-    `with_siblings` asks whether all of a Job's pods could be replaced, since they share its retries.
+    `already_spent` asks the same about the pod that would follow that many evictions. `with_siblings` asks
+    whether all of a Job's pods could be replaced, since they share its retries.
     """
     if not subject.settings.evict or not store.defaults.evictions_per_minute:
-        return Block("EvictionDisabled", "the policy allows no evictions")
+        return Block(BlockReason.EVICTION_DISABLED, "the policy allows no evictions")
     if not subject.chain:
-        return Block("NoOwner", "it has no controller to recreate it")
+        return Block(BlockReason.NO_OWNER, "it has no controller to recreate it")
     owner = subject.chain[0]
     ref = owner.ref
     if owner.deleting:
-        return Block("OwnerGone", f"{ref} is being deleted")
+        return Block(BlockReason.OWNER_GONE, f"{ref} is being deleted")
     known = (ref.group, ref.kind) in _RECREATING
     if known or (ref.is_a("", "Pod") and pod.labels.get("spark-role") == "executor"):
         if not owner.readable:
-            return Block("OwnerGone", f"{ref} is gone or cannot be read")
+            return Block(BlockReason.OWNER_GONE, f"{ref} is gone or cannot be read")
         return (
             job_block(owner.job, pod, already_spent=already_spent, with_siblings=with_siblings)
             if owner.job
@@ -98,7 +108,7 @@ def irreplaceable(
         )
     if subject.settings.extra_owner_kinds.isdisjoint((ref.kind, f"{ref.kind}.{ref.group}")):
         return Block(
-            "OwnerUnknown",
+            BlockReason.OWNER_UNKNOWN,
             f"a {ref.kind} may not recreate it; if it does, list it in eviction.extraOwnerKinds",
         )
     return None

@@ -1,4 +1,4 @@
-"""All that is known about one workload at the moment of a decision."""
+"""The input of a decision: all that is known about one workload at one moment."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -17,42 +17,48 @@ from sidestep.steering.core.reasons import Block
 
 
 class Member(NamedTuple):
+    """A pod, with the workload that it belongs to and the evidence that it gives about its node."""
+
     pod: Pod
     subject: PodWorkload
     evidence: Evidence | None
 
     @property
     def steerable(self) -> bool:
+        """Whether steering is on for the pod, in Observe or Enforce."""
         return self.subject.mode > Mode.DISABLED and not self.pod.exempt
 
 
 def member(pod: Pod, subject: PodWorkload, store: Store) -> Member:
+    """Classify the pod under its workload's policy."""
     return Member(pod, subject, judge(pod, store.events_by_pod[pod.namespace, pod.uid], subject.settings))
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+    """One workload's pods and Detour, with the state of the operator that bears on them."""
+
     store: Store
     # Empty, and without a UID, if the workload has none yet.
     detour: Detour
-    # Its pods in the Store, less those that failed without ever starting.
+    # Its pods in the Store, except those that failed without ever starting.
     members: list[Member]
-    # Pods that have just failed. Failed pods that merely lie around are no evidence.
+    # Pods that have just failed. Older Failed pods are no evidence.
     failures: list[Member] = []
-    # What happened in a live pod before this time has been dealt with.
+    # A live pod's one-off failures before this time were already counted or cleared.
     horizon: float = 0.0
     # When each avoided node's record was first seen stored.
     stored_at: Mapping[str, float] = {}
     # Whether new pods in this namespace pass our webhook.
     webhook: bool = True
-    # What holds back every eviction of a stuck pod just now.
+    # The namespace brake, which blocks every eviction of a stuck pod while it is on.
     brake: Block | None = None
     # Pods that we have evicted, which the Store may not show yet.
     evicted: Collection[str] = ()
     # Why a pod's eviction was refused, by the API server or the rate limit, and when to try again.
     refused: Mapping[str, tuple[Block, float]] = {}
-    # Since this time no record has gone without a trace in `detour`.
+    # `detour` lists every node that has been avoided since this time.
     known_since: float = math.inf
 
     def reaches(self, pod: Pod) -> bool:
-        """Whether the next pod of its kind will pass our webhook or our gate."""
+        """Check whether this pod's replacement will pass our webhook or carry our gate."""
         return self.webhook or came_gated(pod)

@@ -1,0 +1,83 @@
+import pytest
+
+from sidestep.kube.client import ApiError
+from sidestep.model import names
+from tests.support.scene import REJECTED
+from tests.unit.steering.rig import Rig
+
+
+def run(rig, seconds, *steps):
+    rig.run_for(seconds, *steps, workloads=False)
+    return rig.queued
+
+
+def test_healthy_pods_cost_one_look_at_their_owner():
+    rig = Rig()
+    assert run(rig, 60, *((at, lambda: rig.running("n0")) for at in range(20))) == []
+    assert rig.api.gets == ["web"]
+
+
+def test_a_failure_is_handed_over_at_once():
+    rig = Rig()
+    assert run(rig, 60, (7, lambda: rig.pod("n0", **REJECTED))) == [7]
+    assert len(list(rig.failures)) == 1
+
+
+def test_a_failure_is_dropped_if_its_workload_has_not_opted_in():
+    rig = Rig(mode=None)
+    assert run(rig, 60, (7, lambda: rig.pod("n0", **REJECTED))) == []
+    assert not list(rig.failures)
+
+
+def test_a_follower_keeps_a_failure_for_when_it_leads():
+    rig = Rig()
+    rig.pod("n0", **REJECTED)
+    assert not rig.api.gets
+    assert run(rig, 1) == [0]
+
+
+def test_a_pod_that_had_failed_before_the_first_listing_is_ignored():
+    rig = Rig()
+    rig.runtime.synced.clear()
+    rig.pod("n0", **REJECTED)
+    rig.runtime.synced.set()
+    assert run(rig, 60) == []
+
+
+def test_a_silent_pod_costs_no_call_until_stuck_after_has_passed():
+    rig = Rig()
+    rig.pod("n0", taken_up=False)
+    assert (run(rig, 119), rig.api.gets) == ([], [])
+    assert run(rig, 2) == [120]
+
+
+def test_a_stuck_pod_is_handed_over_again_when_it_falls_due():
+    rig = Rig()
+    rig.stuck("n0")
+    assert run(rig, 125) == [0, 120, 124]
+
+
+@pytest.mark.parametrize("at", [130.5, 133, 136.1, 139])
+def test_a_new_annotation_applies_to_a_stuck_pod_within_ten_seconds(at):
+    rig = Rig(mode=None)
+    rig.stuck("n0")
+    assert at < run(rig, 160, (at, lambda: rig.add_owner(rig.owner.ref, "enforce")))[0] <= at + 10
+
+
+def test_a_mistyped_annotation_is_reported_before_anything_fails():
+    rig = Rig(mode="enforec")
+    run(rig, 5, (1, lambda: rig.running("n0")))
+    assert rig.api.events == ["InvalidAnnotation"]
+
+
+def test_our_gate_is_lifted_after_twenty_seconds_if_the_owners_cannot_be_read():
+    rig, lifted = Rig(), []
+
+    async def adjust(adjustment, detour):
+        lifted.append((rig.clock.elapsed, adjustment.lift))
+
+    rig.actions.adjust, rig.api.down = adjust, ApiError(500, "etcd is down")
+    rig.pod(gates=(names.STEER_GATE, "other.io/gate"))
+    assert run(rig, 40) == []
+    assert 20 < lifted[0][0] < 33
+    assert lifted[0][1] == {names.STEER_GATE}
