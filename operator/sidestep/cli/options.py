@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
-from sidestep.kube.client import Client, connect
+from sidestep.kube.client import Client
+from sidestep.kube.credentials import Credentials
+from sidestep.kube.impersonation import Impersonation
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import DEFAULT_NAMESPACE
 from sidestep.model.times import parse_duration
@@ -52,18 +54,50 @@ def output(*extra: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     return click.option("-o", "--output", type=formats, default="table", help="The output format.")
 
 
+def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value == "":  # `--as "$UNSET"` must not fall back to the user's own, wider rights.
+        raise click.BadParameter("it is empty")
+    return value
+
+
+def impersonation(function: Callable[..., T]) -> Callable[..., T]:
+    """Add --as, --as-group and --as-uid, and pass them to the command as one argument, `impersonate`."""
+
+    @click.option(
+        "--as", "as_user", envvar="SIDESTEP_AS", callback=_not_empty, metavar="USER", help="Act as this user."
+    )
+    @click.option(
+        "--as-group",
+        envvar="SIDESTEP_AS_GROUP",
+        multiple=True,
+        metavar="GROUP",
+        help="Act as a member of this group. Repeatable.",
+    )
+    @click.option("--as-uid", envvar="SIDESTEP_AS_UID", metavar="UID", help="Act with this UID.")
+    @functools.wraps(function)
+    def run(*, as_user: str | None, as_group: tuple[str, ...], as_uid: str | None, **arguments: Any) -> T:
+        impersonate = Impersonation(user=as_user or "", groups=as_group, uid=as_uid or "")
+        return function(impersonate=impersonate, **arguments)
+
+    return run
+
+
 def with_client(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
-    """Adds --kubeconfig and --context, and runs the coroutine with a Client as its first argument."""
+    """Add the flags for the cluster and user, and run the coroutine with a Client as its first argument."""
 
     @functools.wraps(function)
-    def run(*, kubeconfig: str | None, context: str | None, **arguments: Any) -> T:
+    def run(
+        *, kubeconfig: str | None, context: str | None, impersonate: Impersonation, **arguments: Any
+    ) -> T:
         async def connected() -> T:
-            async with connect(kubeconfig, context) as client:
-                return await function(client, **arguments)
+            credentials = Credentials(kubeconfig, context, impersonate=impersonate)
+            await credentials.load()
+            async with credentials.session() as session:
+                return await function(Client(credentials, session), **arguments)
 
         return asyncio.run(connected())
 
-    return kubeconfig(context(run))
+    return kubeconfig(context(impersonation(run)))
 
 
 def scope(client: Client, namespace: str | None, all_namespaces: bool = False) -> str:
