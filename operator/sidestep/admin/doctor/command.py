@@ -6,9 +6,9 @@ from rich.text import Text
 from sidestep.admin.doctor.checks import examine
 from sidestep.admin.doctor.finding import Site
 from sidestep.cli import options
+from sidestep.cli.exit_status import NegativeVerdict
 from sidestep.cli.output import print_data, print_table
 from sidestep.kube.client import Client
-from sidestep.model.errors import SidestepError
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "bold red"}
 
@@ -30,4 +30,4 @@ async def command(client: Client, *, namespace: str, probe_namespace: str, outpu
         rows = [(name, Text(f.status, _COLOURS[f.status]), f.detail) for name, f in findings.items()]
         print_table(("CHECK", "STATUS", "DETAIL"), rows)
     if failed := [name for name, finding in findings.items() if finding.status == "error"]:
-        raise SidestepError(f"failed checks: {', '.join(failed)}")
+        raise NegativeVerdict(f"failed checks: {', '.join(failed)}")
