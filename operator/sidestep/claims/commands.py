@@ -70,7 +70,8 @@ def describe(claim: Claim, store: Store, now: float, *, knows_nodes: bool) -> Js
     if not knows_nodes:
         situation = msgspec.structs.replace(situation, nodes=None)
     states = {"deleted": claim.deleting, "allocated": claim.allocated, "reserved": claim.consumers}
-    entries = messages.entries(claim.name, diagnose(situation, now), {})
+    findings = diagnose(situation, now)
+    entries = messages.entries(claim.name, findings, messages.left_to_kubernetes(claim, findings))
     return {
         "namespace": claim.namespace,
         "name": claim.name,

@@ -7,6 +7,8 @@ import msgspec
 from sidestep.model.record import Json, Labels, Record, Ref, controller_of, identity, our_annotations
 from sidestep.model.selectors import NodeSelector, parse_node_selector
 
+POD_GROUP_API = "scheduling.k8s.io"
+
 
 class Consumer(msgspec.Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
     resource: str
@@ -17,6 +19,10 @@ class Consumer(msgspec.Struct, frozen=True, gc=False, rename="camel", omit_defau
     @property
     def is_pod(self) -> bool:
         return self.resource == "pods" and not self.api_group
+
+    @property
+    def is_pod_group(self) -> bool:
+        return self.resource == "podgroups" and self.api_group == POD_GROUP_API
 
     def __str__(self) -> str:
         kind = "pod" if self.is_pod else f"{self.resource}.{self.api_group}".rstrip(".")
@@ -44,6 +50,12 @@ class Claim(Record, frozen=True, kw_only=True, gc=False):
     consumers: tuple[Consumer, ...] = ()
     # The DeviceClasses that it asks for.
     classes: tuple[str, ...] = ()
+
+    @property
+    def of_pod_group(self) -> bool:
+        """Whether it is reserved for, or owned by, a PodGroup. The group's pods then need no reservation."""
+        owned = self.controller is not None and self.controller.is_a(POD_GROUP_API, "PodGroup")
+        return owned or any(consumer.is_pod_group for consumer in self.consumers)
 
 
 class ClaimTemplate(Record, frozen=True, kw_only=True, gc=False):

@@ -23,6 +23,7 @@ from sidestep.model.record import (
 )
 from sidestep.model.requests import Resources, pod_requests
 from sidestep.model.times import parse_time
+from sidestep.model.version import NEWEST, Version
 
 _KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 _KUEUE_TOPOLOGY_MARKS = frozenset(
@@ -59,6 +60,9 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     # The storage classes of its generic ephemeral volumes; None is the default class.
     ephemeral_classes: tuple[str | None, ...] = ()
     claims: tuple[PodClaim, ...] = ()
+    # The extended resources in `requests` for which the scheduler has allocated DRA devices.
+    dra_resources: tuple[str, ...] = ()
+    in_pod_group: bool = False
 
     phase: str = "Pending"
     reason: str = ""
@@ -107,7 +111,7 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
         return Ref("v1", "Pod", self.name, self.uid)
 
 
-def parse_pod(body: Json) -> Pod:
+def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
     meta, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
     annotations = our_annotations(meta)
     controller = controller_of(meta)
@@ -131,7 +135,7 @@ def parse_pod(body: Json) -> Pod:
         exempt=_exemption(meta, controller, gates),
         gates=gates,
         placement=parse_placement(spec, annotations.get(names.EXCLUSIONS)),
-        requests=_requests(spec, status),
+        requests=_requests(spec, status, version),
         priority=spec.get("priority") or 0,
         preempts=spec.get("preemptionPolicy") != "Never",
         volume_claims=tuple(c["claimName"] for v in volumes if (c := v.get("persistentVolumeClaim"))),
@@ -141,6 +145,8 @@ def parse_pod(body: Json) -> Pod:
             if (e := v.get("ephemeral"))
         ),
         claims=_claims(spec, status),
+        dra_resources=_dra_resources(status),
+        in_pod_group=bool((spec.get("schedulingGroup") or {}).get("podGroupName")),
         phase=sys.intern(status.get("phase") or "Pending"),
         reason=sys.intern(clip(status.get("reason") or "", 128)),
         message=sys.intern(clip(status.get("message") or "")),
@@ -161,8 +167,8 @@ def _images(spec: Json) -> str:
     return sys.intern(f"images-{zlib.crc32(images.encode()):08x}")
 
 
-def _requests(spec: Json, status: Json) -> Resources:
-    return _shared_requests(tuple(pod_requests(spec, status).items()))
+def _requests(spec: Json, status: Json, version: Version) -> Resources:
+    return _shared_requests(tuple(pod_requests(spec, status, version=version).items()))
 
 
 @lru_cache(maxsize=2048)
@@ -189,6 +195,12 @@ def _exemption(meta: Json, controller: Ref | None, gates: tuple[str, ...]) -> st
         if "f:nodeName" in (entry.get("fieldsV1") or {}).get("f:spec", ()):
             return "it was created with a nodeName"
     return ""
+
+
+def _dra_resources(status: Json) -> tuple[str, ...]:
+    if not (claim := status.get("extendedResourceClaimStatus")):
+        return ()
+    return tuple(sorted({sys.intern(entry["resourceName"]) for entry in claim.get("requestMappings") or ()}))
 
 
 def _claims(spec: Json, status: Json) -> tuple[PodClaim, ...]:

@@ -41,7 +41,11 @@ def reach_of(pod: Pod, failed_on: list[str], store: Store) -> NodeConstraints:
 
     needs_device = False
     for wanted in pod.claims:
-        claim = None if wanted.template else store.claims.named(pod.namespace, wanted.name)
+        claim = store.claims.named(pod.namespace, wanted.name)
+        if wanted.template and pod.in_pod_group and not claim:
+            return NodeConstraints(doubt="it may share a claim with its PodGroup, on any one node")
+        if wanted.template and not (claim and claim.of_pod_group):
+            claim = None  # A replacement gets a new claim.
         if claim and claim.allocated and _held_by_others(claim, pod, store):
             selectors.append(claim.reach)
         else:

@@ -126,6 +126,7 @@ class Cases:
             withheld = self.patience.contested(repair, self._clock.monotonic()) if repair else {}
         else:
             withheld = dict.fromkeys(possible, restraint(opt_in))
+        withheld |= messages.left_to_kubernetes(claim, shown)
         return Case(
             claim=claim,
             entries=messages.entries(claim.name, shown, withheld),

@@ -61,6 +61,8 @@ def diagnose(situation: ClaimSnapshot, now: float) -> list[Finding]:
 def _check_reservations(situation: ClaimSnapshot, now: float) -> Iterator[Finding]:
     for consumer in situation.claim.consumers:
         pod = situation.holder(consumer)
+        if consumer.is_pod_group:
+            continue
         if not consumer.is_pod:
             yield Finding(Reason.FOREIGN, f"reserved for {consumer}, which is not a pod", consumer)
         elif pod is None:
@@ -88,7 +90,7 @@ def _check_waiting_and_running_pods(situation: ClaimSnapshot) -> Iterator[Findin
             yield Finding(
                 Reason.UNAVAILABLE, f"{consumer} is bound to {pod.node}, out of the devices' reach", consumer
             )
-        elif not reservations.reserved_for(claim, pod):
+        elif not (claim.of_pod_group or reservations.reserved_for(claim, pod)):
             yield Finding(
                 Reason.MISSING, f"{consumer} is bound to {pod.node} without a reservation", consumer
             )

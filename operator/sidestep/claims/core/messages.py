@@ -3,9 +3,10 @@
 import enum
 from collections.abc import Iterable, Iterator, Mapping
 
-from sidestep.claims.core.findings import Finding, Key, Reason
+from sidestep.claims.core.findings import REPAIRABLE, Finding, Key, Reason
 from sidestep.claims.core.repair import Repair
 from sidestep.claims.core.report import Entry
+from sidestep.model.claim import Claim
 from sidestep.model.record import clip, printable, some
 
 
@@ -38,6 +39,12 @@ ADVICE = {
     "loads the API server. Delete the pod",
     Reason.WRONG_OWNER: "Restore the claim's owner reference, or delete the pod",
 }
+
+
+def left_to_kubernetes(claim: Claim, findings: Iterable[Finding]) -> dict[Key, str]:
+    """Return the findings that no mode repairs on this claim, each with the explanation."""
+    why = "the claim belongs to a PodGroup, and Kubernetes releases it with the group"
+    return {finding.key: why for finding in findings if claim.of_pod_group and finding.reason in REPAIRABLE}
 
 
 def entries(claim: str, findings: Iterable[Finding], withheld: Mapping[Key, str]) -> tuple[Entry, ...]:

@@ -43,6 +43,8 @@ def plan_repair(
     situation: ClaimSnapshot, due: Collection[Key], now: float, *, release_idle: bool
 ) -> Repair | None:
     """Plan the repair of those `due` findings that still hold and are safe to repair, or return None."""
+    if situation.claim.of_pod_group:
+        return None
     claim, findings = situation.claim, diagnose(situation, now)
     if repair := _repair_reservations(situation, findings, due):
         return repair

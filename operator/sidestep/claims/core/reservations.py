@@ -32,7 +32,7 @@ def wrongly_owned(claim: Claim, pod: Pod) -> bool:
     Kubernetes does not let the pod use such a claim.
     """
     generated = any(entry.template and entry.name == claim.name for entry in pod.claims)
-    return generated and not owned_by(claim, pod)
+    return generated and not (owned_by(claim, pod) or claim.of_pod_group)
 
 
 def done(pod: Pod) -> bool:
