@@ -70,7 +70,8 @@ spec:
                 additionalProperties: {type: string}
               unusable:
                 type: object
-                description: What is free on the other nodes, by their state (NotReady, Cordoned, Suspect or Full).
+                description: What is free on the other nodes, by their state (NotReady, Cordoned, Suspect or Full),
+                  and in DRA devices that are TaintedOrPartitioned.
                 additionalProperties:
                   type: object
                   description: What is free on the nodes in one state.

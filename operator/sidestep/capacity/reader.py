@@ -6,8 +6,10 @@ from sidestep.capacity.core.inventory import PodDetail, parse_pod_detail
 from sidestep.capacity.core.stored import StoredCapacity, parse_stored
 from sidestep.kube import resources, sources
 from sidestep.kube.client import ApiError, Client, selector_error
+from sidestep.kube.discovery import server_version
 from sidestep.kube.resources import NODES, Resource
 from sidestep.kube.sources import Source
+from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import GROUP
 from sidestep.model.record import Json
@@ -48,7 +50,7 @@ async def matching_nodes(client: Client, selector: str) -> set[str]:
 
 OnPage = Callable[[Source, Json], None]
 
-_POD_DETAILS = Source(resources.PODS, PodDetail, parse_pod_detail)
+_POD_DETAILS = Source(resources.PODS, PodDetail, parse_pod_detail, versioned=True)
 
 
 async def read_cluster(client: Client, on_page: OnPage) -> tuple[Store, list[str]]:
@@ -65,6 +67,12 @@ async def read_cluster(client: Client, on_page: OnPage) -> tuple[Store, list[str
             notes.append(f"{loss} {_needs(refused)}")
         else:
             wanted += extra
+    if any(source.kind is DeviceSlice for source in wanted):
+        rules = await sources.taint_rule_sources(client)
+        if refused := await forbidden(client, rules):
+            notes.append(f"devices that a rule taints count as usable: telling them apart {_needs(refused)}")
+        else:
+            wanted += rules
     store = Store()
     await sources.fill(client, store, wanted, on_page=on_page)
     return store, notes
@@ -77,6 +85,7 @@ async def read_pods(
     if refused := await forbidden(client, [_POD_DETAILS], namespace):
         raise SidestepError(f"this report {_needs(refused, namespace)}")
     store, notes = Store(), []
+    store.server_version = await server_version(client)
     try:
         for fields in [f"spec.nodeName={node}" for node in nodes] or [""]:
             async for page in client.pages(resources.PODS, namespace, labels=selector, fields=fields):

@@ -10,7 +10,13 @@ from sidestep.kube.discovery import server_version
 from sidestep.kube.resources import Resource
 from sidestep.model.claim import Claim, parse_claim
 from sidestep.model.detour import Detour, parse_detour
-from sidestep.model.device_slice import DeviceSlice, parse_device_slice
+from sidestep.model.device_class import DeviceClass, parse_device_class
+from sidestep.model.device_slice import (
+    DeviceSlice,
+    DeviceTaintRule,
+    parse_device_slice,
+    parse_device_taint_rule,
+)
 from sidestep.model.event import PodEvent, parse_event
 from sidestep.model.namespace import Namespace, parse_namespace
 from sidestep.model.node import Node, parse_node
@@ -37,17 +43,19 @@ class Source:
     resource: Resource
     kind: type[Record]
     # Returns None for an object that is of no interest.
-    parse: Callable[[Json], Record | None]
+    parse: Callable[..., Record | None]
     fields: str = ""
     # For how many seconds a deleted object stays in the Store.
     lingers: float = 0
     # The operator runs without it while it is missing or forbidden; `kind` is then in `store.unserved`.
     optional: bool = False
+    # `parse` also takes the Kubernetes version, as the keyword `version`.
+    versioned: bool = False
 
     def put(self, store: Store, body: Json, *, force: bool = False) -> None:
         """Parse one object into the Store. One that cannot be parsed is logged and skipped."""
         try:
-            record = self.parse(body)
+            record = self.parse(body, version=store.server_version) if self.versioned else self.parse(body)
         except Exception as error:  # One bad object never stops the rest.
             meta = body.get("metadata") or {}
             log.warning(
@@ -69,7 +77,7 @@ _EVENT_FIELDS = ",".join(("involvedObject.kind=Pod", *(f"reason!={reason}" for r
 
 NAMESPACES = Source(resources.NAMESPACES, Namespace, parse_namespace)
 NODES = Source(resources.NODES, Node, parse_node)
-PODS = Source(resources.PODS, Pod, parse_pod)
+PODS = Source(resources.PODS, Pod, parse_pod, versioned=True)
 EVENTS = Source(resources.EVENTS, PodEvent, parse_event, _EVENT_FIELDS)
 # Deleting a CRD deletes its objects first. A policy's limits must hold until the CRD is seen to be gone.
 POLICIES = Source(resources.POLICIES, Policy, parse_policy, lingers=10)
@@ -89,6 +97,21 @@ async def dra_sources(client: Client) -> tuple[Source, ...]:
     if not (claims and slices):
         return ()
     return Source(claims, Claim, parse_claim), Source(slices, DeviceSlice, parse_device_slice)
+
+
+async def device_sources(client: Client) -> tuple[Source, ...]:
+    """Return the sources of DeviceClasses and DeviceTaintRules, as far as the cluster serves them."""
+    rules = await taint_rule_sources(client)
+    if classes := await client.find_dra("DeviceClass"):
+        return Source(classes, DeviceClass, parse_device_class, optional=True), *rules
+    return rules
+
+
+async def taint_rule_sources(client: Client) -> tuple[Source, ...]:
+    """Return the source of DeviceTaintRules, or none. They were alpha for longer than the rest of DRA."""
+    kind, alpha = "DeviceTaintRule", f"{resources.DRA_GROUP}/v1alpha3"
+    rules = await client.find_dra(kind) or await client.find(alpha, kind)
+    return (Source(rules, DeviceTaintRule, parse_device_taint_rule, optional=True),) if rules else ()
 
 
 async def fill(

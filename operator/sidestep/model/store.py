@@ -9,7 +9,8 @@ from cachetools import LRUCache
 from sidestep.model.claim import Claim, pools_of
 from sidestep.model.conditions import Condition
 from sidestep.model.detour import Detour
-from sidestep.model.device_slice import DeviceSlice
+from sidestep.model.device_class import DeviceClass
+from sidestep.model.device_slice import DeviceSlice, DeviceTaintRule
 from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
 from sidestep.model.names import HOSTNAME_LABEL, WORKLOAD_GROUP
@@ -44,6 +45,8 @@ class Store:
         self.storage_classes = self.table(StorageClass)
         self.claims = self.table(Claim)
         self.slices = self.table(DeviceSlice)
+        self.device_classes = self.table(DeviceClass)
+        self.taint_rules = self.table(DeviceTaintRule)
         self.node_health = self.table(NodeHealth)
         # Conditions that features want shown on the policy `default`, by type.
         self.policy_conditions: dict[str, Condition] = {}
@@ -72,6 +75,8 @@ class Store:
         self.events_by_pod = self.events.index(lambda e: ((e.namespace, e.pod_uid),))
         self.nodes_by_hostname = self.nodes.index(lambda n: (n.labels.get(HOSTNAME_LABEL),))
         self.slices_by_node = self.slices.index(lambda s: (s.node,))
+        self.slices_by_pool = self.slices.index(lambda s: ((s.driver, s.pool),))
+        self.taint_rules_by_selector = self.taint_rules.index(lambda r: (r.selector,) if r.selector else ())
         self.claims_by_pool = self.claims.index(pools_of)
         self.detours_by_node = self.detours.index(lambda d: [r.name for r in (*d.nodes, *d.ended)])
 
@@ -85,6 +90,8 @@ class Store:
         self.pods.listen(self._pod_changed)
         self.nodes.listen(self._supply_changed)
         self.slices.listen(self._supply_changed)
+        self.device_classes.listen(self._supply_changed)
+        self.taint_rules.listen(self._supply_changed)
 
     def table(self, kind: type[R]) -> Table[R]:
         """The table of any record type, a feature's own too."""

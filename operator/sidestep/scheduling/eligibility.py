@@ -10,6 +10,7 @@ from sidestep.model.quantity import ONE
 from sidestep.model.requests import Resources
 from sidestep.model.selectors import labels_match, node_matches
 from sidestep.model.store import Store
+from sidestep.scheduling.devices import offers_driver, split_requests, untainted_devices
 from sidestep.scheduling.topology import NodeConstraints
 
 
@@ -23,7 +24,7 @@ class Eligible:
         def is_eligible(node: Node) -> bool:
             return (
                 _accepts(node, pod.placement)
-                and slots(pod.requests, node, {}) > 0
+                and _is_large_enough(node, pod.requests, store)
                 and _meets_constraints(node, reach, store)
             )
 
@@ -82,8 +83,16 @@ def slots(requests: Resources, node: Node, held: Resources) -> int:
     )
 
 
+def _is_large_enough(node: Node, requests: Resources, store: Store) -> bool:
+    """Check that the pod would fit on the node if it were empty."""
+    rest, devices = split_requests(requests, node, store)
+    return slots(rest, node, {}) > 0 and all(
+        untainted_devices(node.name, driver, store) >= count for driver, count in devices.items()
+    )
+
+
 def _meets_constraints(node: Node, reach: NodeConstraints, store: Store) -> bool:
     """Check that the pod's volumes and DRA devices are available on the node."""
     return all(node_matches(selector, node.name, node.labels) for selector in reach.selectors) and (
-        not reach.drivers or any(s.driver in reach.drivers for s in store.slices_by_node[node.name])
+        not reach.drivers or offers_driver(node.name, reach.drivers, store)
     )

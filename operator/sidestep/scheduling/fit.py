@@ -6,6 +6,7 @@ from sidestep.model.detour import GROUP_KIND
 from sidestep.model.pod import Pod
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
+from sidestep.scheduling.devices import free_devices, split_requests
 from sidestep.scheduling.eligibility import slots
 from sidestep.scheduling.topology import NodeConstraints
 
@@ -49,19 +50,17 @@ def has_room(
 def _pods_that_fit(name: str, pod: Pod, reach: NodeConstraints, store: Store) -> int:
     """Return how many more pods like this one fit on the node."""
     node = store.nodes.named("", name)
-    count = slots(pod.requests, node, store.held_on(name)) if node else 0
+    if node is None:
+        return 0
+    rest, devices = split_requests(pod.requests, node, store)
+    count = slots(rest, node, store.held_on(name))
     if count and pod.placement.choosy:
         # Anti-affinity, spread and host ports usually keep replicas apart, so assume one per node.
         count = int(all(other.placement != pod.placement for other in store.pods_on_node[name]))
     if count and reach.drivers:
-        count = min(count, _free_devices(name, reach.drivers, store) // len(pod.claims))
+        # Its claims and its extended resources may draw on the same devices.
+        needed = len(pod.claims) + sum(devices.get(driver, 0) for driver in reach.drivers)
+        count = min(count, free_devices(name, reach.drivers, store) // needed)
+    for driver, needed in devices.items():
+        count = min(count, free_devices(name, (driver,), store) // needed)
     return count
-
-
-def _free_devices(node: str, drivers: Collection[str], store: Store) -> int:
-    """Count the node's devices of these drivers that no ResourceClaim has allocated."""
-    offered = {
-        (s.driver, s.pool, d) for s in store.slices_by_node[node] if s.driver in drivers for d in s.devices
-    }
-    claims = (claim for pool in {device[:2] for device in offered} for claim in store.claims_by_pool[pool])
-    return len(offered - {(d.driver, d.pool, d.device) for claim in claims for d in claim.devices})

@@ -36,7 +36,9 @@ def print_overview(summary: Json, scope: str, *, wide: bool) -> None:
     asked = {**by_phase, **{title: amounts(r) for title, r in unplaced.items()}}
     pods = [(title, r.get("pods", 0) // ONE, r) for title, r in asked.items() if r]
     nodes = summary["nodesByState"]
-    free = [(state, nodes[state], amounts(r)) for state, r in summary["unusable"].items() if nodes[state]]
+    # The row of tainted or partitioned devices is no node state, and has no count of nodes.
+    counts = {why: nodes.get(why, NOTHING) for why in summary["unusable"]}
+    free = [(why, counts[why], amounts(r)) for why, r in summary["unusable"].items() if counts[why]]
     for headers, entries in ((("REQUESTED BY", "PODS"), pods), (("FREE BUT UNUSABLE", "NODES"), free)):
         if entries:
             columns = [Column(headers[0]), Column(headers[1], right=True), *amount_columns(names)]

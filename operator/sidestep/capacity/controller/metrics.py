@@ -32,7 +32,8 @@ ON_MISSING_NODES = Gauge(
 )
 FREE = Gauge(
     "sidestep_capacity_free",
-    "What is not requested, by the state of its node: Usable, NotReady, Cordoned, Suspect or Full.",
+    "What is not requested, by the state of its node: Usable, NotReady, Cordoned, Suspect or Full. "
+    "TaintedOrPartitioned holds the DRA devices on usable nodes that a pod may not get.",
     ["state", "resource"],
 )
 LARGEST_FREE = Gauge(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from sidestep.capacity.core.hardware import DRA_PREFIX, is_gpu
 from sidestep.model.claim import Claim, pools_of
-from sidestep.model.device_slice import DeviceSlice
+from sidestep.model.device_slice import DeviceSlice, DeviceTaintRule
 from sidestep.model.quantity import ONE
 from sidestep.model.store import Store
+from sidestep.scheduling.devices import is_usable
 
 # A driver and the name of one of its pools.
 Pool = tuple[str, str]
@@ -24,6 +25,8 @@ class Share:
     taken: int = 0
     # The part of `taken` that belongs to the namespace or phases that the report selects.
     selected: int = 0
+    # Not taken, but tainted or partitioned.
+    unusable: int = 0
 
 
 class Devices:
@@ -33,13 +36,15 @@ class Devices:
     """
 
     def __init__(self, store: Store, selects: Callable[[Claim], bool]) -> None:
+        self._store = store
         self._selects = selects
-        self._slices = store.slices.index(lambda s: ((s.driver, s.pool),))
+        self._slices = store.slices_by_pool
         self._claims = store.claims_by_pool
         self._stale: set[Pool] = {(s.driver, s.pool) for s in store.slices}
         self._nodes_of: dict[Pool, list[str]] = {}
         self._shares: dict[str, dict[Pool, Share]] = {}
         store.slices.listen(self._slice_changed)
+        store.taint_rules.listen(self._rule_changed)
         store.claims.listen(self._claim_changed)
 
     def on(self, node: str) -> list[Share]:
@@ -86,10 +91,15 @@ class Devices:
                     share.offered += ONE
                     share.taken += ONE * (name in taken)
                     share.selected += ONE * (name in selected)
+                    share.unusable += ONE * (name not in taken and not is_usable(part, name, self._store))
         return shares
 
     def _slice_changed(self, old: DeviceSlice | None, new: DeviceSlice | None) -> None:
         self._stale.update((s.driver, s.pool) for s in (old, new) if s)
+
+    def _rule_changed(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
+        for driver, pool, _ in filter(None, {rule.selector for rule in (old, new) if rule}):
+            self._stale.update(p for p in self._nodes_of if driver in ("", p[0]) and pool in ("", p[1]))
 
     def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
         self._stale.update(pool for claim in (old, new) if claim for pool in pools_of(claim))

@@ -40,10 +40,14 @@ class NodeFigures:
     requested: Resources
     # Never negative: an overcommitted node does not reduce what is free on the others.
     free: Resources
+    # The part of `free` that is tainted or partitioned devices.
+    unusable_devices: Resources = field(default_factory=dict)
 
     @property
     def usable(self) -> Resources:
-        return self.free if self.state is State.USABLE else {}
+        if self.state is not State.USABLE:
+            return {}
+        return subtract(self.free, self.unusable_devices) if self.unusable_devices else self.free
 
 
 def add(sums: dict[str, int], amounts: Resources, sign: int = 1) -> None:
@@ -56,6 +60,12 @@ def add(sums: dict[str, int], amounts: Resources, sign: int = 1) -> None:
             sums[name] = result
         else:
             sums.pop(name, None)
+
+
+def subtract(whole: Resources, part: Resources) -> dict[str, int]:
+    rest = dict(whole)
+    add(rest, part, -1)
+    return rest
 
 
 @dataclass

@@ -24,7 +24,10 @@ _GPU_TYPE_LABELS = (
     "accelerator",
 )
 # Not `aliyun.com/gpu-mem` and its like, which count a GPU's memory or time.
-_GPU = re.compile(r".+/gpu(\.shared)?|nvidia\.com/mig-.+|gpu\.intel\.com/(i915|xe)|dra/gpu\..+")
+_GPU = re.compile(
+    r".+/gpu(\.shared)?|nvidia\.com/mig-.+|gpu\.intel\.com/(i915|xe)"
+    r"|(dra|deviceclass\.resource\.kubernetes\.io)/gpu\..+"
+)
 _FIRST = {"cpu": 0, "memory": 1, "pods": 3}
 
 

@@ -9,6 +9,7 @@ from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.record import Json, Record, identity
 from sidestep.model.requests import Resources, parse_resources, pod_limits
 from sidestep.model.store import Store
+from sidestep.model.version import NEWEST, Version
 
 
 class Container(msgspec.Struct, frozen=True, gc=False):
@@ -26,7 +27,7 @@ class PodDetail(Record, frozen=True, kw_only=True, gc=False):
     containers: tuple[Container, ...]
 
 
-def parse_pod_detail(body: Json) -> PodDetail:
+def parse_pod_detail(body: Json, *, version: Version = NEWEST) -> PodDetail:
     spec = body["spec"]
     containers = [
         *(
@@ -37,8 +38,8 @@ def parse_pod_detail(body: Json) -> PodDetail:
     ]
     return PodDetail(
         **identity(body),
-        pod=parse_pod(body),
-        limits=pod_limits(spec, body.get("status")),
+        pod=parse_pod(body, version=version),
+        limits=pod_limits(spec, body.get("status"), version=version),
         containers=tuple(containers),
     )
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from sidestep.capacity.core.figures import State, Totals
+from sidestep.capacity.core.figures import State, Totals, subtract
 from sidestep.capacity.core.hardware import DRA_PREFIX, amount_of, rank
 from sidestep.capacity.core.tally import Tally
 from sidestep.model.quantity import CEILING, ONE, format_quantity, parse_quantity
@@ -14,6 +14,8 @@ from sidestep.model.requests import Resources, total
 # The row names for nodes without a type label, and for the types past the limit. Neither is a label value.
 UNLABELLED = "(none)"
 OTHERS = "(other)"
+# Beside the node states in `unusable`, the free devices on usable nodes that a pod may not get.
+UNUSABLE_DEVICES = "TaintedOrPartitioned"
 _ALWAYS = ("cpu", "memory", "pods")
 
 
@@ -67,6 +69,9 @@ def summarise(tally: Tally, limits: Limits = UNLIMITED) -> Json:
         (item for item in tally.suspects.items() if item[0] in tally.nodes),
         key=lambda item: (-item[1], item[0]),
     )
+    unusable = {state.value: sums.free for state, sums in tally.by_state.items() if state != State.USABLE}
+    if devices := subtract(tally.by_state[State.USABLE].free, cluster.usable):
+        unusable[UNUSABLE_DEVICES] = devices
     summary = {
         "allocatable": quantities(cluster.allocatable, main),
         "requested": quantities(requested, main),
@@ -76,9 +81,7 @@ def summarise(tally: Tally, limits: Limits = UNLIMITED) -> Json:
         "largestFreeOn": {
             r: node for r in main if r in largest and (node := tally.slots.where(r, largest[r]))
         },
-        "unusable": {
-            state.value: sparse(sums.free) for state, sums in tally.by_state.items() if state != State.USABLE
-        },
+        "unusable": {why: sparse(free) for why, free in unusable.items()},
         "requestedByPhase": {phase: sparse(sums) for phase, sums in tally.by_phase.items()},
         "unscheduled": sparse(tally.unscheduled),
         "onMissingNodes": sparse(tally.on_missing_nodes),

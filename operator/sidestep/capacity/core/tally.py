@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from sidestep.capacity.core import hardware
 from sidestep.capacity.core.devices import Devices
@@ -44,6 +45,8 @@ EVERYTHING = Selection()
 
 
 _ONE_POD = {"pods": ONE}
+# The fields of a pod on which the totals depend.
+_counted = attrgetter("node", "phase", "requests", "dra_resources")
 
 
 class Tally:
@@ -92,7 +95,7 @@ class Tally:
         return count
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if old and new and (old.node, old.phase, old.requests) == (new.node, new.phase, new.requests):
+        if old and new and _counted(old) == _counted(new):
             return
         if old:
             self._count(old, -1)
@@ -106,6 +109,8 @@ class Tally:
         if not self.selection.has_pod(pod):
             return
         amounts = {**pod.requests, **_ONE_POD}
+        for resource in pod.dra_resources:
+            amounts.pop(resource, None)  # Its devices are counted through their claim.
         # The API server does not check the phase, and a made-up one must not become a metric's label.
         add(self.by_phase.get(pod.phase, self.by_phase["Unknown"]), amounts, sign)
         if pod.finished and not self.selection.phases:
@@ -142,13 +147,17 @@ class Tally:
             dict(self._requested.get(name, {})),
         )
         held = dict(self._store.held_on(name) if self.selection.narrows_pods else requested)
+        unusable: dict[str, int] = {}
         for share in self._devices.on(name):
+            add(unusable, {share.resource: share.unusable})
             add(allocatable, {share.resource: share.offered})
             add(requested, {share.resource: share.selected})
             add(held, {share.resource: share.taken})
         free = {r: left for r, amount in allocatable.items() if (left := amount - held.get(r, 0)) > 0}
         if not node:
-            return NodeFigures(name=name, allocatable=allocatable, requested=requested, free=free)
+            return NodeFigures(
+                name=name, allocatable=allocatable, requested=requested, free=free, unusable_devices=unusable
+            )
         return NodeFigures(
             name=name,
             state=state_of(node, free, suspect=name in self.suspects),
@@ -157,6 +166,7 @@ class Tally:
             allocatable=allocatable,
             requested=requested,
             free=free,
+            unusable_devices=unusable,
         )
 
     def _add_to_totals(self, figures: NodeFigures, sign: int) -> None:

@@ -3,6 +3,7 @@
 from sidestep.claims.controller import metrics
 from sidestep.claims.controller.reconciler import Reconciler
 from sidestep.claims.reader import REPORTS
+from sidestep.kube.sources import device_sources
 from sidestep.model.claim import Claim
 from sidestep.runtime.manager import Runtime
 
@@ -14,5 +15,5 @@ async def install(runtime: Runtime) -> None:
     if claims is None:
         return
     await runtime.client.require(REPORTS.resource)
-    runtime.sources.append(REPORTS)
+    runtime.sources += [REPORTS, *await device_sources(runtime.client)]
     runtime.leader_loops["claims"] = Reconciler(runtime, claims).run

@@ -1,0 +1,94 @@
+"""Features of Kubernetes 1.36 and later, on objects written from the upstream types."""
+
+from sidestep.capacity.commands.overview import print_overview
+from sidestep.capacity.core.inventory import parse_pod_detail
+from sidestep.capacity.core.summary import summarise
+from sidestep.capacity.core.tally import Selection, Tally
+from sidestep.kube.sources import PODS
+from sidestep.model.quantity import ONE
+from sidestep.model.store import Store
+from sidestep.model.version import Version
+from tests.unit.capacity.objects import (
+    DRA,
+    GPU,
+    claim,
+    device_slice,
+    node,
+    partition,
+    pod,
+    store_of,
+    summary_of,
+    taint_rule,
+    tainted,
+)
+from tests.unit.model.test_requests import spec, status
+
+MIXED = device_slice("s", "n0", ["a", "b", tainted("c"), tainted("d"), partition("e")])
+
+
+def test_tainted_and_partitioned_devices_are_free_but_not_usable(capsys):
+    summary = summary_of(node("n0"), MIXED, claim("c", "n0", "ac"))
+    figures = ("allocatable", "requested", "free", "usable", "largestFree")
+    assert [summary[figure][DRA] for figure in figures] == ["5", "2", "3", "1", "1"]
+    assert summary["unusable"]["TaintedOrPartitioned"] == {DRA: "2"}
+    assert summary["gpus"]["usable"] == 1 and summary["byGPUType"][0]["usable"][DRA] == "1"
+    print_overview(summary, "", wide=False)
+    assert ["TaintedOrPartitioned", "-", "-", "-", "2"] in map(
+        str.split, capsys.readouterr().out.splitlines()
+    )
+
+
+def test_on_an_unusable_node_they_count_once():
+    unusable = summary_of(node("n0", cordoned=True), MIXED)["unusable"]
+    assert unusable["Cordoned"][DRA] == "5" and "TaintedOrPartitioned" not in unusable
+
+
+def test_the_totals_follow_a_rule_as_it_comes_moves_and_goes():
+    store = store_of([node("n0"), device_slice("s", "n0", "ab"), device_slice("shared", "", "abc", pool="p")])
+    tally = Tally(store)
+
+    def usable():
+        tally.settle()
+        return summarise(tally)["usable"][DRA]
+
+    assert usable() == "5"
+    for selector, expected in [
+        ({"pool": "n0"}, "3"),
+        ({"pool": "p"}, "2"),
+        ({"device": "a"}, "3"),
+        ({}, "0"),
+    ]:
+        store.taint_rules.put(taint_rule(selector))
+        assert usable() == expected
+    store.taint_rules.remove("rule")
+    assert usable() == "5"
+
+
+def test_an_extended_resource_that_dra_provides_counts_once():
+    objects = [
+        *(node("n0"), device_slice("s", "n0", "abc")),
+        *(pod("p", "n0", {GPU: "2"}, dra=[GPU]), claim("c", "n0", "ab", reserved_for=["p"])),
+        *(node("plugin", {GPU: "4", "pods": "9"}), pod("q", "plugin", {GPU: "1"})),
+    ]
+    for selection in (Selection(), Selection(namespace="a"), Selection(phases=frozenset({"Running"}))):
+        summary = summary_of(*objects, selection=selection)
+        assert (summary["requested"][DRA], summary["requested"][GPU]) == ("2", "1")
+        assert summary["gpus"] == {"allocatable": 7, "requested": 3, "usable": 4}
+
+
+def test_a_waiting_pod_stops_counting_by_name_once_it_has_a_claim():
+    store = store_of([pod("p", "", {GPU: "2"}, "Pending")])
+    tally = Tally(store)
+    assert tally.unscheduled[GPU] == 2 * ONE
+    store.pods.put(pod("p", "", {GPU: "2"}, "Pending", dra=[GPU]))
+    assert GPU not in tally.unscheduled
+
+
+def test_the_stores_pods_are_sized_by_the_servers_version():
+    body = {"metadata": {"name": "swap", "uid": "swap"}, "spec": spec(1, 2), "status": status(2, 1)}
+    for version, cpus in ((Version(1, 36), 4), (Version(1, 37), 3)):
+        store = Store()
+        store.server_version = version
+        PODS.put(store, body)
+        detail = parse_pod_detail(body, version=version)
+        assert store.pods.get("swap").requests == detail.pod.requests == detail.limits == {"cpu": cpus * ONE}
