@@ -55,3 +55,17 @@ def test_the_operator_and_the_command_see_taints_partitions_and_the_servers_vers
     pods = json.loads(world.cli("capacity", "pods", "-A", "-o", "json").stdout)["items"]
     assert [pod["requested"]["cpu"] for pod in pods] == ["4"]
     eventually(lambda: (kube.get("ClusterCapacity", "cluster") or {}).get("status") == summary)
+
+
+def test_the_operator_starts_under_a_role_from_before_it_read_classes_and_rules(world, kube, request):
+    world.expects_errors = True
+    rules, new = kube.get("ClusterRole", "sidestep")["rules"], {"deviceclasses", "devicetaintrules"}
+    request.addfinalizer(lambda: kube.patch("ClusterRole", "sidestep", {"rules": rules}))
+    older = [{**rule, "resources": kept} for rule in rules if (kept := sorted({*rule["resources"]} - new))]
+    kube.patch("ClusterRole", "sidestep", {"rules": older})
+    kube.create({"kind": "DeviceClass", "metadata": {"name": "gpus"}, "spec": {}})
+    world.nodes(1)
+
+    operator = world.operator(webhook=False)
+    eventually(lambda: metric(operator, "sidestep_capacity_nodes", state="Usable") == 1)
+    assert metric(operator, "sidestep_store_objects", resource="deviceclasses") == 0
