@@ -11,6 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from sidestep.kube.clock import SYSTEM_CLOCK
+
 
 class KeyPair(NamedTuple):
     """A certificate and its private key, both in PEM."""
@@ -46,7 +48,7 @@ def self_signed(hosts: Sequence[str], lifetime: float, at: float | None = None) 
     key = ec.generate_private_key(ec.SECP256R1())
     serial, now = (
         x509.random_serial_number(),
-        datetime.now(UTC) if at is None else datetime.fromtimestamp(at, UTC),
+        datetime.fromtimestamp(SYSTEM_CLOCK.now() if at is None else at, UTC),
     )
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"sidestep-{serial:x}")])
     certificate = (
