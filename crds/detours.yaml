@@ -71,6 +71,10 @@ spec:
                       expiresAt: {type: string, format: date-time, description: When the record ends.}
                       revision: {type: string, description: The revision of the pod that was last counted.}
                       runsElsewhere: {type: boolean, description: Whether the workload has run on a node that it does not avoid.}
+                      ranForSeconds:
+                        type: integer
+                        minimum: 0
+                        description: The longest that a counted pod had run before it failed. Absent if none had started.
                       counted:
                         type: array
                         description: Shortened UIDs of counted pods, so that each counts once.

@@ -30,6 +30,8 @@ class NodeRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="ca
     expires_at: float = 0.0
     revision: str = ""
     runs_elsewhere: bool = False
+    # The longest that a counted pod had run before it failed; 0 if none had started.
+    ran_for_seconds: int = 0
     # Short UIDs of the pods that have been counted and could be seen again.
     counted: tuple[str, ...] = ()
 
@@ -100,7 +102,11 @@ def _load(entries: list[Json] | None) -> list[Json]:
 
 def _dump(entries: object) -> list[Json]:
     return [
-        {k: format_time(v, "milliseconds") if k in _TIMES else v for k, v in entry.items()}
+        {
+            k: format_time(v, "milliseconds") if k in _TIMES else v
+            for k, v in entry.items()
+            if v or k != "ranForSeconds"
+        }
         for entry in msgspec.to_builtins(entries)
     ]
 

@@ -125,3 +125,55 @@ def test_ownerless_pods_with_other_images_are_other_revisions():
         return parse_pod({"metadata": {}, "spec": {"containers": [{"name": "c", "image": image}]}}).revision
 
     assert revision("app:1") == revision("app:1") != revision("app:typo")
+
+
+EXIT_42 = [{"name": "gpu", "exitCodes": [42], "verdict": "Avoid"}]
+
+
+def runs_then_exits(scene, node):
+    pod = scene.running(node)
+    scene.step(1)
+    scene.now += 4
+    scene.store.pods.put(pod := replace(pod, phase="Failed", troubles=(Trouble("Error", "", 42, scene.now),)))
+    scene.step(failed=[pod])
+
+
+def test_a_short_start_does_not_lift_the_limit_on_avoided_nodes():
+    scene = Scene(nodes=10, rules=EXIT_42)
+    for number in range(10):
+        runs_then_exits(scene, f"n{number}")
+        assert len(scene.avoidance().required) <= 5
+    assert len(scene.avoidance().required) == 5
+    assert not any(record.runs_elsewhere for record in scene.detour.nodes)
+
+
+def test_a_short_start_does_not_stop_the_doubling():
+    scene, spans = Scene(rules=EXIT_42), []
+    for _ in range(4):
+        runs_then_exits(scene, "n0")
+        spans.append(left(scene))
+        scene.step(spans[-1] + 1)
+    assert spans == [180, 360, 720, 1440]
+
+
+def test_more_than_a_short_start_proves_the_revision_and_the_node():
+    scene = Scene(rules=EXIT_42)
+    runs_then_exits(scene, "n0")
+    pod = scene.running("n1")
+    assert scene.step().wake_at == scene.now + 65
+    assert not scene.step(64).detour.proven
+    assert scene.step(1).detour.proven == (pod.revision,)
+    assert scene.detour.nodes[0].runs_elsewhere
+
+    scene.step(200)
+    scene.running("n0")
+    assert not scene.step(64).detour.empty
+    assert scene.step(1).detour.empty
+
+
+def test_a_short_start_takes_back_the_proof_that_it_gave():
+    scene = Scene(rules=EXIT_42)
+    scene.reject("n0")
+    scene.now += 1
+    runs_then_exits(scene, "n1")
+    assert not scene.detour.proven

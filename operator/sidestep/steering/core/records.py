@@ -1,5 +1,6 @@
 """Updates a Detour's node records from what the workload's pods show."""
 
+import math
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +17,8 @@ SETTLE = 2.0
 REMEMBER_REPEATS = 24 * 3600.0
 MAX_COUNTED = 256
 _MAX_PROVEN = 10
+# Where pods fail after starting, a pod must run this many seconds longer than they did to count as healthy.
+_OUTLIVE_BY = 60.0
 # How many finished pods stay in `counted`, so that a new leader does not count them again.
 _RECENT = 8
 
@@ -129,6 +132,7 @@ def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings,
         or (pod.node in pod.exclusions.preferred and pod.bound_at > record.since + SETTLE)
     )
     repeats = record.repeats + repeat
+    ran_for = max(1, math.ceil(min(evidence.since or now, now) - pod.started_at)) if pod.started_at else 0
     return replace(
         record,
         reason=evidence.reason,
@@ -140,8 +144,16 @@ def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings,
         expires_at=max(record.expires_at, round(now + _avoid_seconds(repeats, settings), 3)),
         revision=pod.revision,
         runs_elsewhere=record.runs_elsewhere and not ended and record.revision == pod.revision,
+        ran_for_seconds=ran_for if ended else max(ran_for, record.ran_for_seconds),
         counted=(*record.counted, short(pod)),
     )
+
+
+def _healthy_from(pod: Pod, ran_for: float) -> float:
+    """Return from when a started pod shows success, given that others failed after `ran_for` seconds."""
+    if not ran_for or pod.phase == "Succeeded":
+        return 0.0
+    return pod.started_at + ran_for + _OUTLIVE_BY if pod.live else math.inf
 
 
 def _updated_detour(
@@ -149,10 +161,16 @@ def _updated_detour(
 ) -> Detour:
     """Apply what started pods show, split the records into active and ended, and keep to the size limits."""
     started = [m for m in snapshot.members if m.pod.started_at and not (m.evidence and m.evidence.blames)]
+
+    def is_healthy(pod: Pod, ran_for: float) -> bool:
+        if (at := _healthy_from(pod, ran_for)) > now:
+            update.wake.append(at)
+        return at <= now
+
     with_stuck_pod = {m.pod.node for m in update.stuck}
     for pod, subject, _ in started:
         record = records.get(pod.node)
-        if record and pod.started_at >= record.last_failure_at:
+        if record and pod.started_at >= record.last_failure_at and is_healthy(pod, record.ran_for_seconds):
             if record.expires_at <= now:
                 del records[pod.node]
             elif record.repeats:
@@ -162,7 +180,11 @@ def _updated_detour(
                 )
 
     active = {name for name, record in records.items() if record.expires_at > now}
-    elsewhere = [m.pod for m in started if m.pod.node not in active]
+    ran_for = max((records[name].ran_for_seconds for name in active), default=0)
+    # Node pressure evicts pods that have run for days, and the node must still be able to become suspect.
+    elsewhere = [
+        m.pod for m in started if m.pod.node not in active and is_healthy(m.pod, min(ran_for, _OUTLIVE_BY))
+    ]
     revisions, newest = (
         {pod.revision for pod in elsewhere},
         max((pod.created_at for pod in elsewhere), default=0),
@@ -185,8 +207,12 @@ def _updated_detour(
     proven: tuple[str, ...] = ()
     if nodes:
         began = int(min(record.since for record in nodes))  # Pods' timestamps are whole seconds.
-        recent = sorted((m.pod for m in started if m.pod.started_at >= began), key=lambda pod: pod.started_at)
-        earlier = snapshot.detour.proven if snapshot.detour.avoided(now) else ()
+        recent = [m.pod for m in started if m.pod.started_at >= began and is_healthy(m.pod, ran_for)]
+        recent.sort(key=lambda pod: pod.started_at)
+        disproven = {m.pod.revision for m in update.counted if m.pod.started_at}
+        earlier = (
+            [r for r in snapshot.detour.proven if r not in disproven] if snapshot.detour.avoided(now) else []
+        )
         latest = [*dict.fromkeys(pod.revision for pod in reversed(recent))][:_MAX_PROVEN]
         proven = tuple(sorted([*latest, *(r for r in earlier if r not in latest)][:_MAX_PROVEN]))
     return replace(snapshot.detour, nodes=nodes, ended=ended, proven=proven)
