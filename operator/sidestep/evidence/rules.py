@@ -112,6 +112,11 @@ def by_rule(rule: Rule, pod: Pod, events: Sequence[PodEvent], settings: Settings
     ]
     warnings = warnings[: -_MAX_EVENTS - 1 : -1]
     troubles = [] if pod.deleted_at else list(pod.troubles)
+    if rule.container_reasons and rule.exit_codes:
+        # One container must meet both, though its reason and its exit code may be in different states.
+        both = {t.container for t in troubles if t.reason in rule.container_reasons}
+        both &= {t.container for t in troubles if t.exit_code in rule.exit_codes}
+        troubles = [t for t in troubles if t.container in both]
 
     groups = []
     if rule.container_reasons:

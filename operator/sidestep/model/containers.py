@@ -21,6 +21,7 @@ class Trouble(msgspec.Struct, frozen=True, gc=False):
     at: float = 0.0
     # The container is running again.
     recovered: bool = False
+    container: str = ""
 
 
 def first_start(status: Json, containers: list[Json], ready: Json, bound_at: float) -> float:
@@ -46,7 +47,7 @@ def first_start(status: Json, containers: list[Json], ready: Json, bound_at: flo
     return bound_at if status.get("phase") in ("Running", "Succeeded") and not containers else 0.0
 
 
-def parse_trouble(state: Json, *, recovered: bool = False) -> Trouble:
+def parse_trouble(state: Json, *, recovered: bool = False, container: str = "") -> Trouble:
     """Read a container's waiting or terminated state, or a pod condition."""
     return Trouble(
         sys.intern(clip(state.get("reason") or "", 128)),
@@ -54,6 +55,7 @@ def parse_trouble(state: Json, *, recovered: bool = False) -> Trouble:
         state.get("exitCode"),
         parse_time(state.get("finishedAt")),
         recovered,
+        sys.intern(container),
     )
 
 
@@ -61,11 +63,11 @@ def troubles_of(containers: list[Json]) -> tuple[Trouble, ...]:
     """Return each container's last exit with an error, and any unusual reason for which it waits."""
     found = []
     for container in containers:
-        state = container.get("state") or {}
+        name, state = container.get("name", ""), container.get("state") or {}
         ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
         if ended.get("exitCode"):
-            found.append(parse_trouble(ended, recovered="running" in state))
+            found.append(parse_trouble(ended, recovered="running" in state, container=name))
         waiting = state.get("waiting") or {}
         if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
-            found.append(parse_trouble(waiting))
+            found.append(parse_trouble(waiting, container=name))
     return tuple(found)
