@@ -96,8 +96,16 @@ def detour_name(workload: Ref) -> str:
 _TIMES = ("since", "lastFailureAt", "expiresAt")
 
 
+def _read_time(text: str | None) -> float:
+    """Read an impossible time, which the API server may accept, as long past. The Detour must still open."""
+    try:
+        return parse_time(text)
+    except ValueError:
+        return 0.0
+
+
 def _load(entries: list[Json] | None) -> list[Json]:
-    return [{k: parse_time(v) if k in _TIMES else v for k, v in entry.items()} for entry in entries or ()]
+    return [{k: _read_time(v) if k in _TIMES else v for k, v in entry.items()} for entry in entries or ()]
 
 
 def _dump(entries: object) -> list[Json]:
@@ -123,7 +131,7 @@ def parse_detour(body: Json) -> Detour:
         ended=msgspec.convert(_load(status.get("ended")), tuple[NodeRecord, ...]),
         backoffs=msgspec.convert(_load(status.get("backoffs")), tuple[Backoff, ...]),
         proven=tuple(status.get("provenRevisions") or ()),
-        last_eviction_at=parse_time(status.get("lastEvictionAt")),
+        last_eviction_at=_read_time(status.get("lastEvictionAt")),
         refusals=msgspec.convert(status.get("refusals") or (), tuple[Refusal, ...]),
         conditions=parse_conditions(status),
     )

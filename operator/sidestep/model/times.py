@@ -8,15 +8,21 @@ from sidestep.model.errors import SidestepError
 _UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _PART = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)(ms|h|m|s)")
 _DURATION = re.compile(f"(?:{_PART.pattern}){{1,4}}")
+# The first and last seconds that RFC 3339 can express in UTC: the years 1 to 9999.
+_EARLIEST, _LATEST = -62_135_596_800.0, 253_402_300_799.0
+
+
+def _clamp(at: float) -> float:
+    return min(max(at, _EARLIEST), _LATEST)
 
 
 def parse_time(text: str | None) -> float:
     """Return an RFC 3339 time as seconds since the epoch, or 0 for a missing one."""
-    return datetime.fromisoformat(text).timestamp() if text else 0.0
+    return _clamp(datetime.fromisoformat(text.upper()).timestamp()) if text else 0.0
 
 
 def format_time(at: float, precision: str = "seconds") -> str:
-    return datetime.fromtimestamp(at, UTC).isoformat(timespec=precision).replace("+00:00", "Z")
+    return datetime.fromtimestamp(_clamp(at), UTC).isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 def parse_duration(text: str) -> float:
