@@ -84,11 +84,16 @@ def count_indexes(text: str) -> int:
 def speaking(chain: Chain) -> Chain:
     """Return the owners whose annotations count.
 
-    A Deployment's ReplicaSet is left out, because it keeps its copy of an annotation that has been removed
-    from the Deployment.
+    A Deployment or an Argo Rollout copies its annotations to its ReplicaSets, and never removes them there.
+    So those ReplicaSets are left out, unless the Rollout cannot be read and the copy is all there is.
     """
+    rollouts = {o.ref.uid for o in chain if o.readable and o.ref.is_a("argoproj.io", "Rollout")}
     return tuple(
         owner
         for owner in chain
-        if not (owner.ref.kind == "ReplicaSet" and owner.controller and owner.controller.kind == "Deployment")
+        if not (
+            owner.ref.kind == "ReplicaSet"
+            and owner.controller
+            and (owner.controller.kind == "Deployment" or owner.controller.uid in rollouts)
+        )
     )
