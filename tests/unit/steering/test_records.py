@@ -177,3 +177,12 @@ def test_a_short_start_takes_back_the_proof_that_it_gave():
     scene.now += 1
     runs_then_exits(scene, "n1")
     assert not scene.detour.proven
+
+
+def test_a_pod_that_crash_loops_on_an_avoided_node_is_said_to_stay_because_it_has_run():
+    scene = Scene(rules=EXIT_42)
+    scene.running("n0", troubles=(Trouble("Error", "", 42, scene.now), Trouble("CrashLoopBackOff")))
+    scene.step(1)
+    assert scene.verdicts() == ["PodHasRun"]
+    assert [c.reason for c in scene.detour.conditions if c.type == "EvictionBlocked"] == ["PodHasRun"]
+    assert not scene.step(180).evictions

@@ -31,6 +31,7 @@ NOT_EVICTED = "is not evicted: "
 _UNSTEERED_PAUSE = 300.0
 # How long a replacement can take to appear: the Job controller's longest back-off.
 REPLACED_WITHIN = 600.0
+_HAS_RUN = Block(BlockReason.POD_HAS_RUN, "something in it has run")
 _INHERITED = Block(
     BlockReason.INHERITED_EXCLUSION,
     "the exclusion is older than the pod, so it was copied into the template; remove it there",
@@ -102,7 +103,7 @@ def _stuck_eviction(
     """Decide for one stuck pod, after `ahead` siblings have been given room."""
     pod, subject, evidence = found
     block = (
-        (Block(BlockReason.POD_HAS_RUN, "something in it has run") if pod.started_at else None)
+        (_HAS_RUN if pod.started_at else None)
         or checks.irreplaceable(pod, subject)
         or _would_hang(found, snapshot.store)
         or revision_brake(pod, detour, snapshot)
@@ -128,6 +129,25 @@ def _stuck_eviction(
         # The replacements of the last evictions take their room first.
         not_before = max(not_before, detour.last_eviction_at + SETTLE)
     return Eviction(found, STUCK, why, block, max(not_before, evidence.due if evidence else 0.0))
+
+
+def for_restarting(members: Iterable[Member], detour: Detour, now: float) -> list[Eviction]:
+    """Return a blocked eviction for each pod that has run, failed, and is restarted on an avoided node.
+
+    Such a pod is never evicted, and its owner should be told why it stays.
+    """
+    avoided = {record.name for record in detour.avoided(now)}
+    return [
+        Eviction(m, STUCK, f"still on {m.pod.node}, where it has failed ({evidence.reason})", _HAS_RUN)
+        for m in members
+        if (evidence := m.evidence)
+        and evidence.blames
+        and not evidence.stuck
+        and m.pod.live
+        and m.pod.started_at
+        and m.steerable
+        and m.pod.node in avoided
+    ]
 
 
 def for_stranded(

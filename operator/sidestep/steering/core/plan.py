@@ -58,6 +58,7 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     wanted += [
         e for m in snapshot.members if (e := evictions.for_stranded(m, detour, snapshot, now, checks=checks))
     ]
+    wanted += evictions.for_restarting(snapshot.members, detour, now)
     wanted = [eviction for eviction in wanted if eviction.member.pod.uid not in snapshot.evicted]
     wanted.sort(key=lambda eviction: _creation_order(eviction.member))
     wanted = [_after_refusal(eviction, snapshot) for eviction in wanted]
