@@ -2,6 +2,9 @@
 
 from prometheus_client import Counter, Gauge
 
+from sidestep.model import names
+from sidestep.steering.core.reasons import EvictionCause
+
 FAILURES = Counter("sidestep_pod_failures_total", "Pods counted against their node, by mode.", ["mode"])
 STEERED = Counter("sidestep_pods_steered_total", "Pods given exclusions, by path: webhook or gate.", ["path"])
 BACKED_OFF = Counter("sidestep_pods_backed_off_total", "New pods given the back-off gate.")
@@ -14,3 +17,13 @@ DETOURS = Gauge("sidestep_workloads_steered", "Workloads with a record in force.
 AVOIDED = Gauge("sidestep_nodes_avoided", "Nodes that at least one workload avoids.")
 SUSPECT = Gauge("sidestep_nodes_suspect", "Nodes that several workloads avoid while they run elsewhere.")
 INVALID_POLICIES = Gauge("sidestep_policies_invalid", "Policies whose spec has a mistake.")
+
+# Every series starts at 0. One that first appeared at 1 would hide its first event from `increase()`.
+for _counter, _values in (
+    (FAILURES, ("observe", "enforce")),
+    (STEERED, ("webhook", "gate")),
+    (GATES_LIFTED, sorted(names.OUR_GATES)),
+    (EVICTIONS, tuple(EvictionCause)),
+):
+    for _value in _values:
+        _counter.labels(_value)
