@@ -1,7 +1,10 @@
 from unittest import mock
 
+import pytest
+
+from sidestep.kube.client import ApiError
 from sidestep.model.containers import Trouble
-from sidestep.steering.controller import workloads
+from sidestep.steering.controller import metrics, workloads
 from tests.support.scene import REJECTED
 from tests.unit.steering.rig import Rig
 
@@ -34,3 +37,41 @@ def test_a_crd_that_lacks_the_newest_fields_causes_no_endless_writes():
     rig.running("n1")
     rig.run_for(60, (1, lambda: rig.pod("n0", **REJECTED)))
     assert rig.api.writes == [1]
+
+
+@pytest.mark.parametrize("statuses", [(409,), (404,), (500,), (500, 409), (409, 500, 409)])
+@pytest.mark.parametrize("pods", [1, 20])
+def test_each_failure_is_counted_once_whatever_the_write_meets(statuses, pods):
+    rig, counter = Rig(), metrics.FAILURES.labels("enforce")
+    rig.api.errors = [ApiError(status, "no") for status in statuses]
+    before = counter._value.get()
+    rig.run_for(10, *[(1, lambda: rig.pod("n0", **REJECTED))] * pods)
+    assert [(record.name, record.failures) for record in rig.stored.nodes] == [("n0", pods)]
+    assert rig.api.events.count("NodeAvoided") == 1
+    assert counter._value.get() - before == pods
+    assert not list(rig.failures)
+
+
+def test_a_postponed_count_survives_whatever_the_write_meets():
+    rig = Rig()
+
+    def fail():
+        rig.pod("n0", **REJECTED)
+
+    rig.run_for(10, (1, fail), (1.5, fail), (2, lambda: rig.api.errors.append(ApiError(409, "no"))))
+    assert not rig.api.errors
+    assert rig.stored.nodes[0].failures == 2
+
+
+def test_the_time_of_an_eviction_survives_whatever_the_write_meets():
+    rig = Rig()
+
+    async def evict(pod):
+        rig.store.pods.remove(pod.uid)
+        rig.api.errors.append(ApiError(409, "no"))
+        return True
+
+    rig.api.evict = evict
+    rig.stuck("n0")
+    rig.run_for(130)
+    assert rig.stored.last_eviction_at == pytest.approx(rig.now - 8, abs=0.1)

@@ -8,7 +8,7 @@ from typing import Protocol
 from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
-from sidestep.evidence.failures import Failures
+from sidestep.evidence.failures import KEEP_FOR, Failures
 from sidestep.kube.client import ApiError, preconditions
 from sidestep.kube.resources import DETOURS
 from sidestep.kube.webhooks import Scope, covers
@@ -50,6 +50,14 @@ class WorkloadController:
         self._storage = Storage(runtime, memory)
         # The UIDs of each workload's known pods. Its other pods are found as their siblings.
         self._known_pods: dict[Key, set[str]] = {}
+        # The failures that are counted in a workload's draft. If that is discarded, they count again.
+        self._drafted: dict[Key, set[str]] = {}
+        # Pods whose failure is in the events and metrics already, each with the time of the last clearing.
+        self._reported: TTLCache[tuple[str, float], bool] = TTLCache(
+            maxsize=10_000, ttl=KEEP_FOR, timer=runtime.clock.monotonic
+        )
+        # The time of each workload's last eviction, until that has been stored.
+        self._evicted_at: dict[Key, float] = {}
         self._brakes: TTLCache[str, Block | None] = TTLCache(
             maxsize=10_000, ttl=1, timer=runtime.clock.monotonic
         )
@@ -64,6 +72,7 @@ class WorkloadController:
     def look_at_all(self) -> None:
         """Queue every workload that has a Detour, as is needed on becoming the leader."""
         self._known_pods.clear()
+        self._drafted.clear()
         for detour in self._store.detours:
             # Wait for the pod controller to find its pods, or a stuck pod's record might expire.
             self.queue.add((detour.namespace, detour.workload), 1)
@@ -85,11 +94,10 @@ class WorkloadController:
             brake = await self._namespace_brake(key[0])
             snapshot, now = replace(self._snapshot(key, members, failures), brake=brake), self._clock.now()
         plan = decide(snapshot, now)
-        for uid in plan.settled:
-            self._failures.settle(uid)
-        events.plan(self._runtime.writer, snapshot, plan)
+        self._report(key, snapshot, plan)
+        self._drafted.setdefault(key, set()).update(plan.settled)
         try:
-            stored = await self._storage.save(plan.detour)
+            stored = await self._save(key, plan.detour)
         finally:
             await self._adjust(plan)  # Gates lift even where a Detour cannot be stored.
         await self._evict(plan, key)
@@ -109,6 +117,21 @@ class WorkloadController:
         if not self.queue.wants(key):
             self._known_pods.pop(key, None)
         return None
+
+    def _report(self, key: Key, snapshot: Snapshot, plan: Plan) -> None:
+        """Post the plan's events, leaving out failures that are only counted again after a failed write."""
+        cleared_at = self._cache.cleared_at(key)
+        new = [m for m in plan.counted if (m.pod.uid, cleared_at) not in self._reported]
+        self._reported.update({(m.pod.uid, cleared_at): True for m in new})
+        events.plan(self._runtime.writer, snapshot, plan._replace(counted=new))
+
+    async def _save(self, key: Key, detour: Detour) -> bool:
+        """Save the Detour, and drop the failures that it counts only once it is stored."""
+        if stored := await self._storage.save(detour):
+            self._evicted_at.pop(key, None)
+            for uid in self._drafted.pop(key, ()):
+                self._failures.settle(uid)
+        return stored
 
     async def _read_pods(self, key: Key) -> tuple[list[Member], list[Member]]:
         """Return the workload's pods, and those that have just failed, each with its owners and evidence."""
@@ -131,10 +154,15 @@ class WorkloadController:
 
         Await nothing between this and saving the plan, or a Detour that is cleared meanwhile would come back.
         """
-        cleared_at = self._cache.cleared_at(key)
+        cleared_at, detour = self._cache.cleared_at(key), self._cache.latest(key)
+        if not self._cache.has_draft(key):
+            self._drafted.pop(key, None)
+        failures = [m for m in failures if m.pod.uid not in self._drafted.get(key, ())]
+        if detour.nodes and key in self._evicted_at:
+            detour = replace(detour, last_eviction_at=self._evicted_at[key])
         return Snapshot(
             store=self._store,
-            detour=self._cache.latest(key),
+            detour=detour,
             members=members,
             failures=[m for m in failures if (f := self._failures.get(m.pod.uid)) and f.at > cleared_at],
             horizon=max(cleared_at, self._runtime.lease.previous_renewal, self._started_at),
@@ -178,7 +206,8 @@ class WorkloadController:
                 events.evicted(self._runtime.writer, eviction)
                 evicted = True
         if evicted and (detour := self._cache.latest(key)).nodes:
-            await self._storage.save(replace(detour, last_eviction_at=round(self._clock.now(), 3)))
+            self._evicted_at[key] = round(self._clock.now(), 3)
+            await self._save(key, replace(detour, last_eviction_at=self._evicted_at[key]))
 
 
 # Seconds between writes of changes that do not affect steering, such as a count of failures.

@@ -60,6 +60,9 @@ class DetourCache:
             or Detour(namespace=namespace, name=detour_name(workload), workload=workload)
         )
 
+    def has_draft(self, key: Key) -> bool:
+        return key[1] in self._drafts.get(key[0], ())
+
     def stored_at(self, key: Key) -> Mapping[str, float]:
         """Return, for each avoided node, when this replica first saw its record stored."""
         return self._stored_at.get(key, {})
