@@ -86,9 +86,14 @@ class Detour(Record, frozen=True, kw_only=True, gc=False):
         return next((backoff for backoff in self.backoffs if backoff.revision == revision), None)
 
 
+def workload_id(workload: Ref) -> tuple[str, str, str, str]:
+    """Return what identifies a workload. Two Refs to the same object can differ in API version."""
+    return workload.group, workload.kind, workload.name, workload.uid
+
+
 def detour_name(workload: Ref) -> str:
     """Return the name of the workload's Detour, which is the same for every version of its API group."""
-    digest = hashlib.sha256("/".join((workload.group, workload.kind, workload.name, workload.uid)).encode())
+    digest = hashlib.sha256("/".join(workload_id(workload)).encode())
     stem = re.sub(r"[^a-z0-9]+", "-", f"{workload.kind}-{workload.name}".lower())[:52].strip("-")
     return f"{stem}-{digest.hexdigest()[:10]}"
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from sidestep.model import names
-from sidestep.model.detour import GROUP_KIND
+from sidestep.model.detour import GROUP_KIND, workload_id
 from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn, first, opt_in, sources_of
 from sidestep.model.owner import Chain, JobBudget, speaking
@@ -45,6 +45,10 @@ class PodWorkload(msgspec.Struct, frozen=True, kw_only=True):
     def alone(self) -> bool:
         """Whether the pod has neither a controller nor a group, so that nothing will replace it."""
         return not self.chain and self.workload.kind != GROUP_KIND
+
+    def belongs_to(self, workload: Ref) -> bool:
+        """Check whether this is the pod's workload, at any version of its API group."""
+        return workload_id(self.workload) == workload_id(workload)
 
 
 def came_gated(pod: Pod) -> bool:

@@ -75,3 +75,18 @@ def test_the_time_of_an_eviction_survives_whatever_the_write_meets():
     rig.stuck("n0")
     rig.run_for(130)
     assert rig.stored.last_eviction_at == pytest.approx(rig.now - 8, abs=0.1)
+
+
+def test_an_owner_is_the_same_workload_at_every_version_of_its_group():
+    rig = Rig()
+    old = rig.another_owner("db", "enforce", "x.io/v1beta1")
+    new = rig.another_owner("db", "enforce", "x.io/v1")
+    rig.policy(stuckAfter="5s", eviction={"extraOwnerKinds": ["StatefulSet.x.io"]})
+    rig.api.evict = mock.AsyncMock(return_value=True)
+    stuck = rig.stuck("n1", controller=new)
+    rig.run_for(10, (1, lambda: rig.pod("n0", controller=old, **REJECTED)))
+    assert rig.stored.workload == old
+    assert rig.cache.in_force(("ns", new)) == rig.stored
+    assert set(rig.cache.stored_at(("ns", new))) == {"n0", "n1"}
+    rig.api.evict.assert_awaited_once_with(stuck)
+    assert not rig.cache.in_force(("ns", rig.another_owner("db", "enforce", "y.io/v1")))

@@ -50,7 +50,7 @@ async def _pod_or_workload(ref: Ref, reader: WorkloadReader, clock: Clock) -> Ex
     members = await reader.members()
     sample = await sample_of(ref, members, reader)
     workload = sample.subject.workload
-    snapshot = await reader.snapshot(workload, [m.pod for m in members if m.subject.workload == workload])
+    snapshot = await reader.snapshot(workload, [m.pod for m in members if m.subject.belongs_to(workload)])
     sample = next((m for m in snapshot.members if m.pod.uid == sample.pod.uid), sample)
     now = clock.now()
     explain = explain_pod if sample.pod.uid and ref.uid == sample.pod.uid else explain_workload

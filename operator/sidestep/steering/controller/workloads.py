@@ -20,7 +20,7 @@ from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller import events
 from sidestep.steering.controller.actions import Actions
 from sidestep.steering.controller.pods import RECHECK
-from sidestep.steering.core.cache import DetourCache, Key, content, outline
+from sidestep.steering.core.cache import DetourCache, Key, WorkloadKey, content, key_of, outline
 from sidestep.steering.core.plan import Plan, decide
 from sidestep.steering.core.reasons import Block, BlockReason
 from sidestep.steering.core.records import has_stuck_pod
@@ -66,6 +66,7 @@ class WorkloadController:
 
     def add(self, key: Key, pod_uid: str) -> None:
         """Queue a workload because of one of its pods."""
+        key = WorkloadKey(key)
         self._known_pods.setdefault(key, set()).add(pod_uid)
         self.queue.add(key)
 
@@ -75,16 +76,16 @@ class WorkloadController:
         self._drafted.clear()
         for detour in self._store.detours:
             # Wait for the pod controller to find its pods, or a stuck pod's record might expire.
-            self.queue.add((detour.namespace, detour.workload), 1)
+            self.queue.add(key_of(detour), 1)
 
     def _detour_changed(self, old: Detour | None, new: Detour | None) -> None:
         if detour := new or old:
-            self.queue.add((detour.namespace, detour.workload))
+            self.queue.add(key_of(detour))
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if old and not new:
             for detour in self._store.detours_by_node[old.name]:
-                self.queue.add((detour.namespace, detour.workload))
+                self.queue.add(key_of(detour))
 
     async def _reconcile(self, key: Key) -> float | None:
         """Decide and act for one workload. Return the seconds until the next run, or None."""
@@ -145,9 +146,9 @@ class WorkloadController:
         pods = relatives(self._store, namespace, workload, [*failed_pods, *alive])
         members = await members_of(pods, owners, self._store, now)
         failures = await members_of(failed_pods, owners, self._store, now)
-        members = [m for m in members if m.subject.workload == workload]
+        members = [m for m in members if m.subject.belongs_to(workload)]
         known.update(m.pod.uid for m in members if m.pod.live)
-        return members, [m for m in failures if m.subject.workload == workload]
+        return members, [m for m in failures if m.subject.belongs_to(workload)]
 
     def _snapshot(self, key: Key, members: list[Member], failures: list[Member]) -> Snapshot:
         """Build the input of the decision.
@@ -228,7 +229,7 @@ class Storage:
 
     async def save(self, detour: Detour) -> bool:
         """Store the Detour, or return False if the write is put off. This replica steers by it at once."""
-        key = (detour.namespace, detour.workload)
+        key = key_of(detour)
         stored = self._cache.stored(key)
         if self._is_stored(key, detour, stored):
             self._cache.discard(key)

@@ -6,13 +6,36 @@ from collections.abc import Callable, Mapping
 from cachetools import LRUCache, TLRUCache
 from msgspec.structs import replace
 
-from sidestep.model.detour import Detour, detour_name
+from sidestep.model.detour import Detour, detour_name, workload_id
 from sidestep.model.record import Ref
 from sidestep.model.store import Store
 from sidestep.steering.core.gates import LIFETIME
 
 # A workload's namespace and reference.
 Key = tuple[str, Ref]
+
+
+class WorkloadKey(tuple[str, Ref]):
+    """A Key for dictionaries and queues, which is equal for every version of the workload's API group."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return hash((self[0], workload_id(self[1])))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, WorkloadKey)
+            and self[0] == other[0]
+            and workload_id(self[1]) == workload_id(other[1])
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def key_of(detour: Detour) -> WorkloadKey:
+    return WorkloadKey((detour.namespace, detour.workload))
 
 
 def _in_force_until(key: Key, detour: Detour, now: float) -> float:
@@ -32,7 +55,7 @@ class DetourCache:
         self._clock = clock
         # No size limit, which would drop entries in force. The number of Detours bounds it.
         self._in_force: TLRUCache[Key, Detour] = TLRUCache(math.inf, _in_force_until, timer=clock)
-        self._drafts: dict[str, dict[Ref, Detour]] = {}
+        self._drafts: dict[str, dict[Key, Detour]] = {}
         self._stored_at: dict[Key, dict[str, float]] = {}
         self._cleared_at: LRUCache[Key, float] = LRUCache(10_000)
         self._forgot_at: LRUCache[Key, float] = LRUCache(10_000)
@@ -44,7 +67,7 @@ class DetourCache:
 
     def in_force(self, key: Key) -> Detour | None:
         """Return the workload's Detour if one of its records or back-offs has not expired."""
-        return self._in_force.get(key)
+        return self._in_force.get(WorkloadKey(key))
 
     def stored(self, key: Key) -> Detour | None:
         """Return the workload's Detour as the API server has it."""
@@ -53,7 +76,7 @@ class DetourCache:
     def latest(self, key: Key) -> Detour:
         """Return the workload's draft, else its stored Detour, else an empty one."""
         namespace, workload = key
-        draft = self._drafts.get(namespace, {}).get(workload)
+        draft = self._drafts.get(namespace, {}).get(WorkloadKey(key))
         return (
             draft
             or self.stored(key)
@@ -61,38 +84,36 @@ class DetourCache:
         )
 
     def has_draft(self, key: Key) -> bool:
-        return key[1] in self._drafts.get(key[0], ())
+        return WorkloadKey(key) in self._drafts.get(key[0], ())
 
     def stored_at(self, key: Key) -> Mapping[str, float]:
         """Return, for each avoided node, when this replica first saw its record stored."""
-        return self._stored_at.get(key, {})
+        return self._stored_at.get(WorkloadKey(key), {})
 
     def cleared_at(self, key: Key) -> float:
         """Return when a record in force was last removed, as by `sidestep clear`; 0 if never."""
-        return self._cleared_at.get(key, 0.0)
+        return self._cleared_at.get(WorkloadKey(key), 0.0)
 
     def forgot_at(self, key: Key) -> float:
         """Return when any record was last removed, whether in force or ended; 0 if never."""
-        return self._forgot_at.get(key, 0.0)
+        return self._forgot_at.get(WorkloadKey(key), 0.0)
 
     def draft(self, detour: Detour) -> None:
         """Steer by this Detour until it is stored or discarded."""
-        self._drafts.setdefault(detour.namespace, {})[detour.workload] = detour
-        self._set_in_force((detour.namespace, detour.workload), detour)
+        self._drafts.setdefault(detour.namespace, {})[key_of(detour)] = detour
+        self._set_in_force(key_of(detour), detour)
 
     def discard(self, key: Key) -> None:
         """Drop the workload's draft, and go back to its stored Detour."""
-        drafts = self._drafts.get(key[0], {})
-        drafts.pop(key[1], None)
+        key, drafts = WorkloadKey(key), self._drafts.get(key[0], {})
+        drafts.pop(key, None)
         if not drafts:
             self._drafts.pop(key[0], None)
         self._set_in_force(key, self.stored(key))
 
     def discard_all(self) -> None:
         """Drop all drafts, as is needed on losing the Lease."""
-        for key in [
-            (namespace, workload) for namespace, drafts in self._drafts.items() for workload in drafts
-        ]:
+        for key in [key for drafts in self._drafts.values() for key in drafts]:
             self.discard(key)
 
     def _set_in_force(self, key: Key, detour: Detour | None) -> None:
@@ -104,7 +125,7 @@ class DetourCache:
         detour = new or old
         if detour is None:
             return
-        key, now = (detour.namespace, detour.workload), self._clock()
+        key, now = key_of(detour), self._clock()
         kept = {record.name for record in (*new.nodes, *new.ended)} if new else set()
         if old and any(record.name not in kept for record in old.nodes):
             self._cleared_at[key] = now
