@@ -20,6 +20,9 @@ class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
     waits_for_failed: bool = False
     # Finished, suspended or about to be: it makes no more pods.
     stopped: bool = False
+    # Complete or Failed, which is final.
+    finished: bool = False
+    suspended: bool = False
 
 
 class Owner(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,6 +75,11 @@ def _budget(spec: Json, status: Json) -> JobBudget:
         waits_for_failed=spec.get("podReplacementPolicy") == "Failed" or "podFailurePolicy" in spec,
         stopped=bool(spec.get("suspend"))
         or any(c["status"] == "True" for c in status.get("conditions") or ()),
+        suspended=bool(spec.get("suspend")),
+        finished=any(
+            c["status"] == "True" and c.get("type") in ("Complete", "Failed")
+            for c in status.get("conditions") or ()
+        ),
     )
 
 

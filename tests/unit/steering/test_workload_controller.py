@@ -1,6 +1,7 @@
 from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 
 from sidestep.kube.client import ApiError
 from sidestep.model.containers import Trouble
@@ -90,3 +91,30 @@ def test_an_owner_is_the_same_workload_at_every_version_of_its_group():
     assert set(rig.cache.stored_at(("ns", new))) == {"n0", "n1"}
     rig.api.evict.assert_awaited_once_with(stuck)
     assert not rig.cache.in_force(("ns", rig.another_owner("db", "enforce", "y.io/v1")))
+
+
+@pytest.mark.parametrize(("condition", "kept"), [("Complete", False), ("Failed", False), ("Suspended", True)])
+@pytest.mark.parametrize("ends_at", [20, 400])
+def test_a_finished_job_loses_its_detour(condition, kept, ends_at):
+    rig = Rig(job={})
+    pod = rig.running("n1")
+
+    def end():
+        rig.api.owners["web"]["status"] = {"conditions": [{"type": condition, "status": "True"}]}
+
+    rig.run_for(
+        ends_at + 15,
+        (1, lambda: rig.pod("n0", **REJECTED)),
+        (ends_at, lambda: rig.store.pods.put(replace(pod, phase="Succeeded"))),
+        (ends_at + 1, end),
+    )
+    assert rig.api.writes
+    assert bool(rig.api.detours) == kept
+
+
+def test_a_workload_whose_pods_have_finished_is_not_looked_at_until_its_record_ends():
+    rig = Rig()
+    with mock.patch.object(workloads, "decide", wraps=workloads.decide) as decide:
+        rig.run_for(200, (1, lambda: rig.pod("n0", **REJECTED)))
+    assert [record.name for record in rig.stored.ended] == ["n0"]
+    assert decide.call_count <= 4

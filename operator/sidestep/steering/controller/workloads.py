@@ -15,6 +15,7 @@ from sidestep.kube.webhooks import Scope, covers
 from sidestep.model.detour import Detour, detour_status, dump_detour, parse_detour
 from sidestep.model.errors import SidestepError
 from sidestep.model.node import Node
+from sidestep.model.owner import JobBudget
 from sidestep.runtime.manager import HasClock, HasLease, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller import events
@@ -90,11 +91,13 @@ class WorkloadController:
     async def _reconcile(self, key: Key) -> float | None:
         """Decide and act for one workload. Return the seconds until the next run, or None."""
         members, failures = await self._read_pods(key)
+        has_pods = any(m.pod.live for m in members)
+        job = None if has_pods else await self._read_job(key)
         snapshot, now = self._snapshot(key, members, failures), self._clock.now()
         if has_stuck_pod(snapshot, now):
             brake = await self._namespace_brake(key[0])
             snapshot, now = replace(self._snapshot(key, members, failures), brake=brake), self._clock.now()
-        plan = decide(snapshot, now)
+        plan = decide(replace(snapshot, finished=bool(job and job.finished)), now)
         self._report(key, snapshot, plan)
         self._drafted.setdefault(key, set()).update(plan.settled)
         try:
@@ -104,9 +107,10 @@ class WorkloadController:
         await self._evict(plan, key)
 
         waits = [plan.wake_at - self._clock.now(), math.inf if stored else COALESCE]
+        # Annotations and a Job's status are not watched, so look again while a change to them would matter.
         if (
-            plan.detour.nodes
-            or plan.detour.backoffs
+            (has_pods and (plan.detour.nodes or plan.detour.backoffs))
+            or (job and not job.suspended and not plan.detour.empty)
             or plan.adjustments
             or len(plan.settled) < len(snapshot.failures)
         ):
@@ -149,6 +153,13 @@ class WorkloadController:
         members = [m for m in members if m.subject.belongs_to(workload)]
         known.update(m.pod.uid for m in members if m.pod.live)
         return members, [m for m in failures if m.subject.belongs_to(workload)]
+
+    async def _read_job(self, key: Key) -> JobBudget | None:
+        """Return the workload's state if it is a Job with a Detour. A CronJob's Detour outlives its Jobs."""
+        namespace, workload = key
+        if not workload.is_a("batch", "Job") or self._cache.latest(key).empty:
+            return None
+        return (await self._runtime.owners.owner(namespace, workload)).job
 
     def _snapshot(self, key: Key, members: list[Member], failures: list[Member]) -> Snapshot:
         """Build the input of the decision.

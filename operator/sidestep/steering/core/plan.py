@@ -45,6 +45,8 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     checks = PodChecks(snapshot.store)
     update = learn(snapshot, now)
     detour = gates.back_off(update.detour, update.counted, snapshot, now, checks=checks)
+    if snapshot.finished:
+        detour = replace(detour, nodes=(), ended=(), backoffs=())
     gated = [m for m in snapshot.members if m.pod.gates]
     adjustments = [
         adjustment
@@ -75,7 +77,7 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         _backoff_condition(detour, sample, snapshot),
     )
     times = [
-        *update.wake,
+        *(() if snapshot.finished else update.wake),
         *(gates.held_until(m, detour) for m in gated),
         *(eviction.not_before for eviction in wanted),
         detour.last_eviction_at + evictions.REPLACED_WITHIN if wanted else math.inf,

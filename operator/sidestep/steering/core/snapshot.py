@@ -58,6 +58,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     refused: Mapping[str, tuple[Block, float]] = {}
     # `detour` lists every node that has been avoided since this time.
     known_since: float = math.inf
+    # The workload is a Job that has finished, and so will never have another pod.
+    finished: bool = False
 
     def reaches(self, pod: Pod) -> bool:
         """Check whether this pod's replacement will pass our webhook or carry our gate."""
