@@ -241,6 +241,8 @@ spec:
                     revision: {type: string, description: The revision of the pod that was last counted.}
                     runsElsewhere: {type: boolean, description: Whether the workload has run on a node that it does
                         not avoid.}
+                    ranForSeconds: {type: integer, minimum: 0, description: The longest that a counted pod had run
+                        before it failed. Absent if none had started.}
                     counted:
                       type: array
                       description: Shortened UIDs of counted pods, so that each counts once.
@@ -265,6 +267,8 @@ spec:
                     revision: {type: string, description: The revision of the pod that was last counted.}
                     runsElsewhere: {type: boolean, description: Whether the workload has run on a node that it does
                         not avoid.}
+                    ranForSeconds: {type: integer, minimum: 0, description: The longest that a counted pod had run
+                        before it failed. Absent if none had started.}
                     counted:
                       type: array
                       description: Shortened UIDs of counted pods, so that each counts once.

@@ -27,7 +27,7 @@ LOOPING = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": ex
     ],
 )
 def test_one_container_must_meet_the_whole_rule(rule, containers, matches):
-    spec = {"rules": [{"name": "gpu", "verdict": "Avoid", "exitCodes": [42], **rule}]}
+    spec = {"rules": [{"name": "gpu", "verdict": "Avoid", "match": {"exitCodes": [42], **rule}}]}
     policy = parse_policy({"metadata": {"name": "default"}, "spec": spec})
     assert not policy.problem
     statuses = [{"name": f"c{number}", **state} for number, state in enumerate(containers)]

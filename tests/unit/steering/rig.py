@@ -84,6 +84,7 @@ class Rig(Scene):
         self.actions = Actions(self.runtime)
         self.workloads = WorkloadController(self.runtime, self.cache, self.failures, self.actions)
         self.pods = PodController(self.runtime, self.cache, self.failures, self.actions, self._hand_over)
+        self.workloads.webhook_scope = ((),)
         self.queued = []
 
     def _hand_over(self, key, uid):

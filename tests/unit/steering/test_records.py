@@ -5,6 +5,7 @@ from sidestep.evidence.suspects import suspect_nodes
 from sidestep.model.containers import Trouble
 from sidestep.model.detour import MAX_NODES
 from sidestep.model.pod import parse_pod
+from sidestep.steering.core.explain import explain_pod
 from tests.support.scene import REJECTED, START, Scene
 
 
@@ -127,7 +128,7 @@ def test_ownerless_pods_with_other_images_are_other_revisions():
     assert revision("app:1") == revision("app:1") != revision("app:typo")
 
 
-EXIT_42 = [{"name": "gpu", "exitCodes": [42], "verdict": "Avoid"}]
+EXIT_42 = [{"name": "gpu", "match": {"exitCodes": [42]}, "verdict": "Avoid"}]
 
 
 def runs_then_exits(scene, node):
@@ -181,8 +182,14 @@ def test_a_short_start_takes_back_the_proof_that_it_gave():
 
 def test_a_pod_that_crash_loops_on_an_avoided_node_is_said_to_stay_because_it_has_run():
     scene = Scene(rules=EXIT_42)
-    scene.running("n0", troubles=(Trouble("Error", "", 42, scene.now), Trouble("CrashLoopBackOff")))
-    scene.step(1)
-    assert scene.verdicts() == ["PodHasRun"]
-    assert [c.reason for c in scene.detour.conditions if c.type == "EvictionBlocked"] == ["PodHasRun"]
-    assert not scene.step(180).evictions
+    pod = scene.running("n0", troubles=(Trouble("Error", "", 42, scene.now), Trouble("CrashLoopBackOff")))
+
+    def blocked():
+        return [c.reason for c in scene.detour.conditions if c.type == "EvictionBlocked"]
+
+    plan = scene.step(1)
+    assert blocked() == ["PodHasRun"]
+    lines = explain_pod(scene.member(pod), scene.snapshot(), plan, scene.now)[f"Pod {pod.name}"]
+    assert lines[-1].endswith("Not evicted: something in it has run.")
+    scene.step(181)
+    assert blocked() == ["None"]

@@ -1,11 +1,13 @@
 """Posts steering's events: a node is avoided, new pods are delayed, a pod is or is not evicted."""
 
+from collections.abc import Container
+
 from sidestep.model.modes import Mode
 from sidestep.model.record import Ref
 from sidestep.model.times import format_duration
 from sidestep.runtime.writer import Writer
 from sidestep.steering.controller import metrics
-from sidestep.steering.core.evictions import Eviction
+from sidestep.steering.core.evictions import Eviction, for_restarting
 from sidestep.steering.core.plan import Plan
 from sidestep.steering.core.reasons import BlockReason, EventReason
 from sidestep.steering.core.snapshot import Member, Snapshot
@@ -16,14 +18,21 @@ def _involved_object(found: Member) -> Ref:
     return found.subject.chain[-1].ref if found.subject.chain else found.pod.ref
 
 
-def plan(writer: Writer, snapshot: Snapshot, decided: Plan) -> None:
-    """Post the events for one decision, and count its failures in the metrics."""
+def plan(writer: Writer, snapshot: Snapshot, decided: Plan, *, reported: Container[str] = ()) -> None:
+    """Post the events for one decision, and count its failures in the metrics.
+
+    `reported` are the UIDs of pods that are only counted again because a write failed.
+    """
     before, after = snapshot.detour, decided.detour
     known = {(record.name, record.since) for record in before.nodes}
     new_records = {record.name: record for record in after.nodes if (record.name, record.since) not in known}
     new_backoffs = {b.revision: b for b in after.backoffs if b not in before.backoffs}
     for found in decided.counted:
         pod, enforce = found.pod, found.subject.mode == Mode.ENFORCE
+        if pod.uid in reported:
+            new_records.pop(pod.node, None)
+            new_backoffs.pop(pod.revision, None)
+            continue
         metrics.FAILURES.labels(found.subject.mode.name.lower()).inc()
         if record := new_records.pop(pod.node, None):
             span = format_duration(record.expires_at - record.since)
@@ -38,7 +47,7 @@ def plan(writer: Writer, snapshot: Snapshot, decided: Plan) -> None:
             writer.event(_involved_object(found), pod.namespace, EventReason.BACKING_OFF, text, warning=True)
 
     reasons = set()
-    for eviction in decided.evictions:
+    for eviction in (*decided.evictions, *for_restarting(snapshot.members, after)):
         if (block := eviction.obstacle) and block.reason not in reasons:
             reasons.add(block.reason)
             pod, observed = eviction.member.pod, block.reason == BlockReason.OBSERVE

@@ -126,9 +126,9 @@ class WorkloadController:
     def _report(self, key: Key, snapshot: Snapshot, plan: Plan) -> None:
         """Post the plan's events, leaving out failures that are only counted again after a failed write."""
         cleared_at = self._cache.cleared_at(key)
-        new = [m for m in plan.counted if (m.pod.uid, cleared_at) not in self._reported]
-        self._reported.update({(m.pod.uid, cleared_at): True for m in new})
-        events.plan(self._runtime.writer, snapshot, plan._replace(counted=new))
+        reported = {m.pod.uid for m in plan.counted if (m.pod.uid, cleared_at) in self._reported}
+        self._reported.update({(m.pod.uid, cleared_at): True for m in plan.counted})
+        events.plan(self._runtime.writer, snapshot, plan, reported=reported)
 
     async def _save(self, key: Key, detour: Detour) -> bool:
         """Save the Detour, and drop the failures that it counts only once it is stored."""

@@ -131,12 +131,12 @@ def _stuck_eviction(
     return Eviction(found, STUCK, why, block, max(not_before, evidence.due if evidence else 0.0))
 
 
-def for_restarting(members: Iterable[Member], detour: Detour, now: float) -> list[Eviction]:
+def for_restarting(members: Iterable[Member], detour: Detour) -> list[Eviction]:
     """Return a blocked eviction for each pod that has run, failed, and is restarted on an avoided node.
 
-    Such a pod is never evicted, and its owner should be told why it stays.
+    Such a pod is never evicted, so these are in no plan. They only tell its owner why it stays.
     """
-    avoided = {record.name for record in detour.avoided(now)}
+    avoided = {record.name for record in detour.nodes}
     return [
         Eviction(m, STUCK, f"still on {m.pod.node}, where it has failed ({evidence.reason})", _HAS_RUN)
         for m in members

@@ -10,6 +10,7 @@ from sidestep.model.store import Store
 from sidestep.model.times import format_duration, format_time
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import choose
+from sidestep.steering.core.evictions import for_restarting
 from sidestep.steering.core.gates import held_until
 from sidestep.steering.core.plan import Plan
 from sidestep.steering.core.reasons import ConditionType
@@ -140,7 +141,7 @@ def _pod_lines(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> lis
     elif pod.gates:
         lines.append(f"It waits behind the scheduling gates {some(sorted(pod.gates))}.")
     lines += _evidence_lines(found, snapshot, now) if pod.node else []
-    for eviction in plan.evictions:
+    for eviction in (*plan.evictions, *for_restarting([found], plan.detour)):
         if eviction.member.pod.uid == pod.uid:
             outcome = (
                 f"Not evicted: {eviction.obstacle.message}"

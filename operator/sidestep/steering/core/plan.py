@@ -60,7 +60,6 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     wanted += [
         e for m in snapshot.members if (e := evictions.for_stranded(m, detour, snapshot, now, checks=checks))
     ]
-    wanted += evictions.for_restarting(snapshot.members, detour, now)
     wanted = [eviction for eviction in wanted if eviction.member.pod.uid not in snapshot.evicted]
     wanted.sort(key=lambda eviction: _creation_order(eviction.member))
     wanted = [_after_refusal(eviction, snapshot) for eviction in wanted]
@@ -73,7 +72,9 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         )
     conditions = (
         _steering_condition(detour, sample, snapshot, now, checks),
-        _blocked_condition(wanted),
+        _blocked_condition(
+            [*wanted, *evictions.for_restarting(sorted(snapshot.members, key=_creation_order), detour)]
+        ),
         _backoff_condition(detour, sample, snapshot),
     )
     times = [
