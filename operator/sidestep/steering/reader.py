@@ -5,14 +5,14 @@ operator has from its watches, so that `sidestep explain` can repeat the operato
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 
 from msgspec.structs import replace
 
 from sidestep.kube import sources
 from sidestep.kube.client import ApiError, Client
 from sidestep.kube.owners import ANY_AGE, FRESH, Owners
-from sidestep.kube.resources import NAMESPACES, POLICIES
+from sidestep.kube.resources import NAMESPACES, PODS, POLICIES
 from sidestep.kube.webhooks import covers, steering_scope
 from sidestep.model.detour import GROUP_KIND, Detour, detour_name
 from sidestep.model.modes import parse_mode
@@ -24,11 +24,13 @@ from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload, came_gated, subject_of
 from sidestep.steering.core.evictions import namespace_brake
+from sidestep.steering.core.patches import room_for_annotations
 from sidestep.steering.core.reasons import Block, BlockReason, ConditionReason
 from sidestep.steering.core.snapshot import Member, Snapshot, member
 
 # How `Store.ceiling` names the operator's flag.
 _MODE_FLAG = "--mode"
+_MAX_REVISIONS_READ = 5
 
 
 def relatives(store: Store, namespace: str, workload: Ref, seeds: Iterable[Pod]) -> list[Pod]:
@@ -64,6 +66,29 @@ async def brake_in(namespace: str, owners: Owners, store: Store, now: float) -> 
     """Return the namespace brake if it is on. This reads the owners of all the namespace's bound pods."""
     pods = [pod for pod in store.pods.within(namespace) if pod.node and pod.live]
     return namespace_brake(await members_of(pods, owners, store, now, max_age=6 * FRESH), now)
+
+
+async def annotation_room(
+    client: Client, pods: Iterable[Pod], known: MutableMapping[str, int]
+) -> dict[str, int]:
+    """Return `Snapshot.annotation_room`, reading one pod of each revision that is not yet in `known`.
+
+    The Store keeps only our own annotations. A revision whose pod cannot be read is left out.
+    """
+    newest = {
+        pod.revision: pod for pod in sorted(pods, key=lambda pod: pod.created_at) if pod.phase != "Succeeded"
+    }
+    room = {}
+    for revision, pod in list(newest.items())[-_MAX_REVISIONS_READ:]:
+        # The revision of a pod without a controller is not unique to its namespace.
+        key = f"{pod.namespace}/{revision}"
+        if (free := known.get(key)) is None:
+            with contextlib.suppress(ApiError):
+                if body := await client.get(PODS, pod.namespace, pod.name, metadata_only=True):
+                    free = known[key] = room_for_annotations(body["metadata"])
+        if free is not None:
+            room[revision] = free
+    return room
 
 
 def _pod_template(owner: Ref, body: Json) -> Json:
@@ -162,6 +187,7 @@ class WorkloadReader:
             members=await self._members(pods),
             stored_at={record.name: record.since for record in detour.nodes},
             webhook=webhook,
+            annotation_room=await annotation_room(self._client, pods if detour.nodes else (), {}),
             refused=_stored_refusals(detour),
             brake=await brake_in(self._namespace, self._owners, self.store, self._client.clock.now()),
         )

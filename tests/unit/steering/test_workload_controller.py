@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from sidestep.kube.client import ApiError
+from sidestep.model import names
 from sidestep.model.containers import Trouble
 from sidestep.steering.controller import metrics, workloads
 from tests.support.scene import REJECTED
@@ -118,3 +119,16 @@ def test_a_workload_whose_pods_have_finished_is_not_looked_at_until_its_record_e
         rig.run_for(200, (1, lambda: rig.pod("n0", **REJECTED)))
     assert [record.name for record in rig.stored.ended] == ["n0"]
     assert decide.call_count <= 4
+
+
+@pytest.mark.parametrize(("free", "reasons"), [(20, {"AnnotationsTooLarge"}), (1000, {"Required", "None"})])
+def test_a_pod_with_no_room_for_our_annotations_stays_and_the_conditions_say_why(free, reasons):
+    rig = Rig()
+    rig.api.evict = mock.AsyncMock(return_value=True)
+    pod = rig.stuck("n0")
+    annotations = {"big": "x" * (256 * 1024 - 3 - free), names.EXCLUSIONS: "ours is replaced" * 100}
+    rig.api.owners[pod.name] = {"metadata": {"annotations": annotations}}
+    rig.run_for(150)
+    assert {c.reason for c in rig.stored.conditions if c.type != "BackingOff"} == reasons
+    assert rig.api.evict.called == (free == 1000)
+    assert rig.api.gets.count(pod.name) == 1

@@ -16,7 +16,7 @@ from sidestep.model.detour import Detour, detour_status, dump_detour, parse_deto
 from sidestep.model.errors import SidestepError
 from sidestep.model.node import Node
 from sidestep.model.owner import JobBudget
-from sidestep.runtime.manager import HasClock, HasLease, HasOwners, HasStore, HasWriter, report
+from sidestep.runtime.manager import HasClient, HasClock, HasLease, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller import events
 from sidestep.steering.controller.actions import Actions
@@ -26,12 +26,12 @@ from sidestep.steering.core.plan import Plan, decide
 from sidestep.steering.core.reasons import Block, BlockReason
 from sidestep.steering.core.records import has_stuck_pod
 from sidestep.steering.core.snapshot import Member, Snapshot
-from sidestep.steering.reader import brake_in, members_of, relatives
+from sidestep.steering.reader import annotation_room, brake_in, members_of, relatives
 
 _PATCHES_AT_ONCE = 8
 
 
-class _Runtime(HasClock, HasLease, HasOwners, HasStore, HasWriter, Protocol):
+class _Runtime(HasClient, HasClock, HasLease, HasOwners, HasStore, HasWriter, Protocol):
     """The parts of the Runtime that this module uses."""
 
 
@@ -59,6 +59,9 @@ class WorkloadController:
         )
         # The time of each workload's last eviction, until that has been stored.
         self._evicted_at: dict[Key, float] = {}
+        self._annotation_room: TTLCache[str, int] = TTLCache(
+            maxsize=10_000, ttl=600, timer=runtime.clock.monotonic
+        )
         self._brakes: TTLCache[str, Block | None] = TTLCache(
             maxsize=10_000, ttl=1, timer=runtime.clock.monotonic
         )
@@ -93,11 +96,15 @@ class WorkloadController:
         members, failures = await self._read_pods(key)
         has_pods = any(m.pod.live for m in members)
         job = None if has_pods else await self._read_job(key)
+        # Not read before the first record is stored, which must not wait for anything.
+        stored_detour = self._cache.stored(key)
+        pods = [m.pod for m in (*members, *failures)] if stored_detour and stored_detour.nodes else []
+        room = await annotation_room(self._runtime.client, pods, self._annotation_room)
         snapshot, now = self._snapshot(key, members, failures), self._clock.now()
         if has_stuck_pod(snapshot, now):
             brake = await self._namespace_brake(key[0])
             snapshot, now = replace(self._snapshot(key, members, failures), brake=brake), self._clock.now()
-        plan = decide(replace(snapshot, finished=bool(job and job.finished)), now)
+        plan = decide(replace(snapshot, finished=bool(job and job.finished), annotation_room=room), now)
         self._report(key, snapshot, plan)
         self._drafted.setdefault(key, set()).update(plan.settled)
         try:

@@ -19,6 +19,7 @@ from sidestep.model.workload import came_gated
 from sidestep.scheduling.fit import has_room, places_needed
 from sidestep.steering.core import replacement
 from sidestep.steering.core.avoidance import Avoidance, choose
+from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.pod_checks import PodChecks
 from sidestep.steering.core.reasons import Block, BlockReason, EvictionCause
 from sidestep.steering.core.records import SETTLE
@@ -32,6 +33,10 @@ _UNSTEERED_PAUSE = 300.0
 # How long a replacement can take to appear: the Job controller's longest back-off.
 REPLACED_WITHIN = 600.0
 _HAS_RUN = Block(BlockReason.POD_HAS_RUN, "something in it has run")
+_TOO_LARGE = Block(
+    BlockReason.ANNOTATIONS_TOO_LARGE,
+    "its annotations are too close to the limit of 256 KiB for its replacement to be steered",
+)
 _INHERITED = Block(
     BlockReason.INHERITED_EXCLUSION,
     "the exclusion is older than the pod, so it was copied into the template; remove it there",
@@ -122,6 +127,8 @@ def _stuck_eviction(
         block = _would_not_move(pod, avoidance) or _would_hop(
             found, avoidance, ahead, snapshot.store, checks, with_siblings=with_siblings
         )
+        if not annotations_fit(pod, avoidance, detour, snapshot, now):
+            block = _TOO_LARGE
         counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
     not_before = snapshot.stored_at.get(pod.node, math.inf) + SETTLE

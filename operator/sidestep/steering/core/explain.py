@@ -12,6 +12,7 @@ from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import for_restarting
 from sidestep.steering.core.gates import held_until
+from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.plan import Plan
 from sidestep.steering.core.reasons import ConditionType
 from sidestep.steering.core.records import runs_elsewhere, short
@@ -93,6 +94,8 @@ def _next_pod(sample: Member, snapshot: Snapshot, now: float) -> str:
     if not snapshot.reaches(pod):
         return f"Will not be steered: no webhook of ours sees it, and it lacks the gate {names.STEER_GATE}."
     avoidance = choose(pod, subject, snapshot.detour, snapshot.store, now)
+    if not annotations_fit(pod, avoidance, snapshot.detour, snapshot, now):
+        return "Will not be steered: its annotations leave no room for ours within the limit of 256 KiB."
     return f"{'Will' if subject.mode == Mode.ENFORCE else 'Would'} be {avoidance}."
 
 

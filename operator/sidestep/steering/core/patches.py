@@ -1,7 +1,7 @@
 """Turns avoided nodes into node affinity, and builds the JSON patches for new and for gated pods."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import msgspec
 
@@ -25,6 +25,7 @@ from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.gates import holds_back
 from sidestep.steering.core.node_match import labels_forbidden
+from sidestep.steering.core.snapshot import Snapshot
 
 # Says whether a node is to be named by Sidestep's own label.
 ByLabel = Callable[[str], bool]
@@ -146,6 +147,29 @@ def _annotations(exclusions: Exclusions) -> dict[str, str | None]:
     return {names.AVOIDED_NODES: ",".join(sorted(exclusions.nodes)), names.EXCLUSIONS: encoded}
 
 
+def _size(annotations: Mapping[str, str | None]) -> int:
+    return sum(len(key) + len(value.encode()) for key, value in annotations.items() if value is not None)
+
+
+def room_for_annotations(meta: Json) -> int:
+    """Return the bytes that a pod's own annotations leave for those that describe our exclusions."""
+    return _MAX_ANNOTATION_BYTES - _size({**(meta.get("annotations") or {}), **_annotations(NO_EXCLUSIONS)})
+
+
+def annotations_fit(pod: Pod, avoidance: Avoidance, detour: Detour, snapshot: Snapshot, now: float) -> bool:
+    """Check whether such a pod has room for our annotations.
+
+    It is not steered without them, because its exclusions could then not be found and undone.
+    """
+    room, store = snapshot.annotation_room.get(pod.revision), snapshot.store
+    # The exclusions of 100 nodes with the longest names take less than this.
+    if room is None or room > _MAX_ANNOTATION_BYTES // 2:
+        return True
+    _, exclusions = steer(None, NO_EXCLUSIONS, avoidance, store, label_rule(detour, store, now))
+    gated = {names.GATED: "true"} if names.STEER_GATE in pod.gates else {}
+    return _size({**_annotations(exclusions), **gated}) <= room
+
+
 def _patch(body: Json, affinity: Json, changes: dict[str, str | None], gates: list[str]) -> list[Json]:
     """Return the operations that set what differs from `body`. None in `changes` removes an annotation."""
     annotations = {
@@ -153,7 +177,7 @@ def _patch(body: Json, affinity: Json, changes: dict[str, str | None], gates: li
     }
     wanted: dict[tuple[str, str], object] = {("spec", "schedulingGates"): [{"name": gate} for gate in gates]}
     # An invalid patch would fail the user's request, whatever the failure policy.
-    if sum(len(key) + len(value.encode()) for key, value in annotations.items()) <= _MAX_ANNOTATION_BYTES:
+    if _size(annotations) <= _MAX_ANNOTATION_BYTES:
         wanted |= {("spec", "affinity"): affinity, ("metadata", "annotations"): annotations}
     operations: list[Json] = []
     for (section, field), value in wanted.items():

@@ -13,6 +13,7 @@ from sidestep.model.times import format_duration
 from sidestep.steering.core import evictions, gates
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import Eviction
+from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.pod_checks import PodChecks
 from sidestep.steering.core.reasons import ConditionReason, ConditionType
 from sidestep.steering.core.records import learn
@@ -53,6 +54,7 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         for m in gated
         if (adjustment := gates.adjust(m, detour, snapshot.store, now, checks=checks))
     ]
+    adjustments = [fitted for a in adjustments if (fitted := _within_size_limit(a, detour, snapshot, now))]
 
     wanted = evictions.for_stuck(
         sorted(update.stuck, key=_creation_order), detour, snapshot, now, checks=checks
@@ -94,6 +96,16 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         evictions=wanted,
         wake_at=min((at for at in times if at > now), default=math.inf),
     )
+
+
+def _within_size_limit(
+    adjustment: gates.Adjustment, detour: Detour, snapshot: Snapshot, now: float
+) -> gates.Adjustment | None:
+    """Only remove our gates, if any, from a pod that has no room for our annotations."""
+    pod, avoidance, lift = adjustment
+    if avoidance is None or annotations_fit(pod, avoidance, detour, snapshot, now):
+        return adjustment
+    return adjustment._replace(avoidance=None) if lift else None
 
 
 def _creation_order(found: Member) -> tuple[float, str]:
@@ -142,6 +154,11 @@ def _steering_condition(
         return condition(ConditionType.STEERING, False, ConditionReason(str(opt_in.mode)), text)
     if not snapshot.reaches(sample.pod):
         return condition(ConditionType.STEERING, False, ConditionReason.NO_STEERING_PATH, _NO_PATH)
+    if not annotations_fit(sample.pod, avoidance, detour, snapshot, now):
+        text = (
+            "New pods are not steered: their annotations leave no room for ours within the limit of 256 KiB."
+        )
+        return condition(ConditionType.STEERING, False, ConditionReason.ANNOTATIONS_TOO_LARGE, text)
     reason = ConditionReason.REQUIRED
     if avoidance.preferred:
         reason = ConditionReason.PARTLY_REQUIRED if avoidance.required else ConditionReason.ONLY_PREFERRED

@@ -60,6 +60,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     known_since: float = math.inf
     # The workload is a Job that has finished, and so will never have another pod.
     finished: bool = False
+    # By revision, the bytes that its pods leave for our annotations. Unknown ones count as having enough.
+    annotation_room: Mapping[str, int] = {}
 
     def reaches(self, pod: Pod) -> bool:
         """Check whether this pod's replacement will pass our webhook or carry our gate."""
