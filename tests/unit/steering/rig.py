@@ -6,6 +6,7 @@ import itertools
 from types import SimpleNamespace
 
 from sidestep.evidence.failures import Failures
+from sidestep.kube.client import ApiError
 from sidestep.kube.owners import Owners
 from sidestep.kube.resources import Resource
 from sidestep.model import names
@@ -27,6 +28,7 @@ class Api:
         self.gets, self.writes, self.events, self.errors = [], [], [], []
         self.unknown_fields = ()
         self.down = None
+        self.watches, self.may_watch = [], False
         self._versions = itertools.count(1)
 
     async def find(self, api_version, kind):
@@ -37,6 +39,24 @@ class Api:
         if self.down and resource.kind != "Pod":
             raise self.down
         return self.owners.get(name)
+
+    @contextlib.asynccontextmanager
+    async def watch(self, resource, namespace, version):
+        """Sends every owner that has changed, once a second, until `may_watch` is taken away."""
+        self.watches.append(resource.kind)
+        if not self.may_watch:
+            raise ApiError(403, "forbidden")
+
+        async def events():
+            sent = {}
+            while self.may_watch:
+                for name, body in list(self.owners.items()):
+                    if sent.get(name) is not body:
+                        sent[name] = body
+                        yield {"type": "MODIFIED", "object": body}
+                await self.clock.sleep(1)
+
+        yield events()
 
     async def create(self, resource, body):
         return self._store({**body, "metadata": {**body["metadata"], "uid": f"uid-{next(self._versions)}"}})
@@ -92,7 +112,12 @@ class Rig(Scene):
         self.workloads.add(key, uid)
 
     def add_owner(self, ref, mode=None):
-        meta = {"name": ref.name, "uid": ref.uid, "annotations": {names.STEERING: mode} if mode else {}}
+        meta = {
+            "name": ref.name,
+            "uid": ref.uid,
+            "resourceVersion": "1",
+            "annotations": {names.STEERING: mode} if mode else {},
+        }
         self.api.owners[ref.name] = {"metadata": meta, "spec": {}}
         return ref
 
@@ -102,6 +127,7 @@ class Rig(Scene):
     @contextlib.asynccontextmanager
     async def leading(self, *controllers):
         tasks = [asyncio.create_task(c.queue.run(c.look_at_all)) for c in controllers]
+        tasks.append(asyncio.create_task(self.pods.owner_watches.run()))
         await self.clock.sleep(0)
         try:
             yield

@@ -81,3 +81,30 @@ def test_our_gate_is_lifted_after_twenty_seconds_if_the_owners_cannot_be_read():
     assert run(rig, 40) == []
     assert 20 < lifted[0][0] < 33
     assert lifted[0][1] == {names.STEER_GATE}
+
+
+def many_stuck(may_watch):
+    rig = Rig()
+    rig.api.may_watch = may_watch
+    owners = [rig.another_owner(f"app{number}") for number in range(100)]
+    for owner in owners:
+        rig.stuck("n0", controller=owner)
+    return rig, owners
+
+
+def test_stuck_workloads_that_have_not_opted_in_cost_no_calls_after_the_first_look():
+    rig, _ = many_stuck(may_watch=True)
+    assert run(rig, 400) == []
+    assert (len(rig.api.gets), rig.api.watches) == (100, ["StatefulSet"])
+
+
+@pytest.mark.parametrize("at", [30.5, 203, 206.1])
+@pytest.mark.parametrize("right", ["granted", "missing", "withdrawn"])
+def test_one_of_many_workloads_opts_in_within_ten_seconds(right, at):
+    rig, owners = many_stuck(may_watch=right != "missing")
+    rig.policy(stuckAfter="20s")
+    steps = [(at, lambda: rig.add_owner(owners[7], "enforce"))]
+    if right == "withdrawn":
+        steps.append((25, lambda: setattr(rig.api, "may_watch", False)))
+    assert at < run(rig, at + 15, *steps)[0] <= at + 10
+    assert len(rig.api.watches) <= 2

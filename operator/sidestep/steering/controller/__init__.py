@@ -47,6 +47,7 @@ async def install(runtime: Runtime) -> None:
     runtime.replica_loops["survey"] = every(2, functools.partial(survey, runtime), clock=runtime.clock)
     runtime.leader_loops.update(
         steering=lead,
+        owners=pods.owner_watches.run,
         policies=Policies(runtime).run,
         registration=every(10, check_webhook, clock=runtime.clock),
     )

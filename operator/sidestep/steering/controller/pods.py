@@ -11,11 +11,13 @@ from sidestep.kube.owners import ANY_AGE, FRESH
 from sidestep.model import names
 from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
+from sidestep.model.owner import Chain
 from sidestep.model.pod import Pod
 from sidestep.model.workload import subject_of
-from sidestep.runtime.manager import HasClock, HasOwners, HasStore, HasSynced, HasWriter
+from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore, HasSynced, HasWriter
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller.actions import Actions
+from sidestep.steering.controller.owner_watches import OwnerWatches
 from sidestep.steering.core.cache import DetourCache, Key
 from sidestep.steering.core.gates import Adjustment
 from sidestep.steering.core.prefilter import held_by_us, patience, suspicion
@@ -26,7 +28,7 @@ RECHECK = 4.0
 _GATE_TIMEOUT = 20.0
 
 
-class _Runtime(HasClock, HasOwners, HasStore, HasSynced, HasWriter, Protocol):
+class _Runtime(HasClient, HasClock, HasOwners, HasStore, HasSynced, HasWriter, Protocol):
     """The parts of the Runtime that this module uses."""
 
 
@@ -46,6 +48,7 @@ class PodController:
         hand_over: Callable[[Key, str], None],
     ) -> None:
         self.queue: WorkQueue[str] = WorkQueue("steering", self._reconcile, workers=8, clock=runtime.clock)
+        self.owner_watches = OwnerWatches(runtime.client, runtime.clock, per_namespace=runtime.store.partial)
         self._runtime = runtime
         self._store = runtime.store
         self._clock = runtime.clock
@@ -106,6 +109,18 @@ class PodController:
             return False
         return key not in self._annotations_checked and self._annotations_checked.setdefault(key, True)
 
+    async def _owner_chain(self, pod: Pod, *, fresh: bool) -> Chain:
+        """Return the pod's owners. Cached ones count as fresh if a watch shows that steering is still off."""
+        owners = self._runtime.owners
+        if not fresh or (pod.live and not held_by_us(pod)):
+            chain = await owners.chain(pod.namespace, pod.controller, max_age=ANY_AGE)
+            if not fresh or (
+                subject_of(pod, chain, self._store, self._clock.now()).mode == Mode.DISABLED
+                and self.owner_watches.unchanged(pod.namespace, chain)
+            ):
+                return chain
+        return await owners.chain(pod.namespace, pod.controller, max_age=FRESH)
+
     async def _reconcile(self, uid: str) -> float | None:
         """Find the pod's workload and queue it if needed. Return the seconds until the next look, or None."""
         failure = self._failures.get(uid)
@@ -121,9 +136,7 @@ class PodController:
             return wait
         urgent = bool(failure or held_by_us(pod) or (evidence and patience(evidence, self._clock.now()) <= 0))
         try:
-            chain = await self._runtime.owners.chain(
-                pod.namespace, pod.controller, max_age=FRESH if urgent else ANY_AGE
-            )
+            chain = await self._owner_chain(pod, fresh=urgent)
         except ApiError:
             lift = names.OUR_GATES.intersection(pod.gates)
             if lift and self._clock.now() > pod.created_at + _GATE_TIMEOUT:
