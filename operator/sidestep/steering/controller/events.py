@@ -27,7 +27,7 @@ def plan(writer: Writer, snapshot: Snapshot, decided: Plan, *, reported: Contain
     known = {(record.name, record.since) for record in before.nodes}
     new_records = {record.name: record for record in after.nodes if (record.name, record.since) not in known}
     new_backoffs = {b.revision: b for b in after.backoffs if b not in before.backoffs}
-    for found in decided.counted:
+    for found in sorted(decided.counted, key=lambda m: m.pod.uid not in reported):
         pod, enforce = found.pod, found.subject.mode == Mode.ENFORCE
         if pod.uid in reported:
             new_records.pop(pod.node, None)
