@@ -1,5 +1,9 @@
 """What `explain`, `clear` and `status` tell admins and tenants."""
 
+import time
+
+from sidestep.model.detour import Detour, NodeRecord, detour_name, dump_detour
+from sidestep.model.workload import group_ref
 from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import eventually
@@ -70,3 +74,25 @@ def test_a_tenant_learns_of_the_mode_flag_from_the_detour(world, kube):
     eventually(lambda: status(kube).get("modeSource") == "--mode")
     text = said(world, "explain", "deploy/web", "-n", world.namespace, kubeconfig=tenant)
     assert "The mode in force is only Observe, because of --mode." in text
+
+
+def store_detour(kube, namespace, group, *nodes, runs_elsewhere=True):
+    records = tuple(
+        NodeRecord(name=n, expires_at=time.time() + 600, runs_elsewhere=runs_elsewhere) for n in nodes
+    )
+    ref = group_ref(group)
+    detour = Detour(namespace=namespace, name=detour_name(ref), workload=ref, mode="Enforce", nodes=records)
+    kube.call("POST", f"/apis/sidestep.dev/v1alpha1/namespaces/{namespace}/detours", dump_detour(detour))
+
+
+def test_a_tenant_who_cannot_clear_one_node_is_told_to_clear_the_workload(world, kube):
+    tenant = tenant_with(world, kube, "edit")
+    store_detour(kube, world.namespace, "both", "n0", "n1")
+    store_detour(kube, world.namespace, "only", "n0")
+    eventually(lambda: world.cli("status", "-n", world.namespace, kubeconfig=tenant).returncode == 0)
+    refused = world.cli("clear", "--node", "n0", "-n", world.namespace, kubeconfig=tenant)
+    advice = f"clear group/both -n {world.namespace}"
+    assert refused.returncode and f"`sidestep {advice}`" in " ".join(refused.stderr.split())
+    assert "Group/only" in refused.stdout
+    assert "Cleared" in said(world, *advice.split(), kubeconfig=tenant)
+    assert not kube.list("Detour")

@@ -1,5 +1,7 @@
 """`sidestep clear`: removes records from Detours, so that pods can use those nodes again."""
 
+import shlex
+
 import click
 from msgspec.structs import replace
 
@@ -8,12 +10,18 @@ from sidestep.cli.output import say
 from sidestep.kube.client import ApiError, Client, preconditions
 from sidestep.kube.discovery import find_object
 from sidestep.kube.resources import DETOURS, NODES
-from sidestep.model.detour import detour_status, parse_detour
+from sidestep.model.detour import Detour, detour_status, parse_detour
 from sidestep.model.errors import SidestepError
+from sidestep.model.names import GROUP
+from sidestep.model.record import some
 from sidestep.steering.commands.targets import find_target, sample_of
 from sidestep.steering.reader import WorkloadReader
 
 _ATTEMPTS = 10
+
+
+class _PatchForbidden(SidestepError):
+    """The user may not patch this Detour. Tenants may only delete theirs."""
 
 
 @click.command("clear")
@@ -46,15 +54,29 @@ async def command(
             map(parse_detour, await client.items(DETOURS, "" if all_namespaces else namespace or ""))
         )
         detours = [d for d in detours if any(record.name == node for record in (*d.nodes, *d.ended))]
-    cleared = False
+    cleared, forbidden = False, []
     for detour in detours:
-        if await _clear(client, detour.namespace, detour.name, node):
-            cleared = True
-            say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
+        try:
+            if await _clear(client, detour.namespace, detour.name, node):
+                cleared = True
+                say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
+        except _PatchForbidden:
+            forbidden.append(detour)
+    if forbidden:
+        raise SidestepError(
+            f"you may not patch Detours, which clearing {node} alone takes where other nodes are recorded too; "
+            f"ask an admin, or clear the whole workload with {some(map(_clear_command, forbidden))}"
+        )
     if not cleared:
         if node:
             await _require_node(client, node)
         say("There was nothing to clear.")
+
+
+def _clear_command(detour: Detour) -> str:
+    ref = detour.workload
+    kind = ref.kind.lower() + ("" if ref.group in ("", "apps", "batch", GROUP) else f".{ref.group}")
+    return f"`sidestep clear {shlex.quote(f'{kind}/{ref.name}')} -n {detour.namespace}`"
 
 
 async def _require_node(client: Client, node: str) -> None:
@@ -91,6 +113,8 @@ async def _clear(client: Client, namespace: str, name: str, node: str | None) ->
                 await client.delete(DETOURS, namespace, name, {"preconditions": preconditions(detour)})
             return True
         except ApiError as error:
+            if error.status == 403 and (nodes or ended):
+                raise _PatchForbidden(str(error)) from None
             if not error.overtaken:
                 raise
     raise SidestepError(f"the Detour {namespace}/{name} keeps changing; its pods may still be failing")
