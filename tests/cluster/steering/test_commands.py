@@ -96,3 +96,17 @@ def test_a_tenant_who_cannot_clear_one_node_is_told_to_clear_the_workload(world,
     assert "Group/only" in refused.stdout
     assert "Cleared" in said(world, *advice.split(), kubeconfig=tenant)
     assert not kube.list("Detour")
+
+
+def test_status_names_the_same_suspects_in_a_namespace_as_everywhere(world, kube):
+    world.nodes(2)
+    other = world.add_namespace()
+    store_detour(kube, world.namespace, "a", "n0")
+    for group in "bcd":
+        store_detour(kube, other, group, "n0", "n1", runs_elsewhere=group != "d")
+    store_detour(kube, other, "e", "n1")
+    everywhere, here = world.cli("status", "-A"), said(world, "status", "-n", world.namespace)
+    assert everywhere.stdout.count(" n0 ") == 4
+    assert "Node n0 is suspect: 4 workloads avoid it." in everywhere.stderr
+    assert "Node n0 is suspect: 4 workloads avoid it, 1 of them listed here." in here
+    assert "n1" in everywhere.stderr and "n1" not in here

@@ -1,6 +1,8 @@
 """`sidestep status`: lists the nodes that each workload avoids."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 
 import click
 from msgspec.structs import replace
@@ -49,13 +51,15 @@ async def command(
     detours = [detour for detour in store.detours if detour.avoided(now)]
     if detours:
         await reader.read(sources.NODES, sources.POLICIES)
+        if store.nodes and (namespace or selector):
+            await reader.read(sources.DETOURS)  # Whether a node is suspect depends on every namespace.
         detours = [replace(detour, mode=mode_now(detour, store, now)) for detour in detours]
         _print(detours, now, namespaces=not namespace, wide=output == "wide")
     else:
         whose = " by a Detour with these labels" if selector else ""
         where = f" in the namespace {namespace}; -A looks everywhere" if namespace else ""
         say(f"No node is avoided{whose}{where}.")
-    for note in [*notes, *_notes(store, detours, now)]:
+    for note in [*notes, *_suspect_notes(reader, detours, now), *_notes(store, detours, now)]:
         say_wrapped(note, hanging="  ", err=True)
 
 
@@ -88,12 +92,25 @@ def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: 
             say_wrapped(line + more, indent="  ", hanging="  ")
 
 
-def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
-    """Return the notes under the table: suspect nodes, blocked evictions, back-offs and a pause."""
-    notes = [
-        f"Node {name} is suspect: {n} workloads avoid it." for name, n in suspect_nodes(store, now).items()
+def _suspect_notes(reader: WorkloadReader, listed: list[Detour], now: float) -> list[str]:
+    """Name the suspect nodes in the table, each with the number of rows that `status -A` has for it."""
+
+    def rows(detours: Iterable[Detour]) -> Counter[str]:
+        return Counter(record.name for detour in detours for record in detour.avoided(now))
+
+    here, everywhere = rows(listed), rows(reader.store.detours)
+    at_least = "at least " if any(entry.startswith(str(resources.DETOURS)) for entry in reader.unread) else ""
+    return [
+        f"Node {name} is suspect: {at_least}{everywhere[name]} workloads avoid it"
+        + ("." if here[name] == everywhere[name] else f", {here[name]} of them listed here.")
+        for name in suspect_nodes(reader.store, now)
+        if name in here
     ]
-    notes += [
+
+
+def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
+    """Return the other notes under the table: blocked evictions, back-offs and a pause."""
+    notes = [
         f"{detour.namespace}/{detour.workload}: {condition.message}"
         for detour in detours
         for condition in detour.conditions
