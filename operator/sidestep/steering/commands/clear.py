@@ -64,7 +64,7 @@ async def command(
             forbidden.append(detour)
     if forbidden:
         raise SidestepError(
-            f"you may not patch Detours, which clearing {node} alone takes where other nodes are recorded too; "
+            f"clearing only {node} of several nodes needs the right to patch Detours, which you lack; "
             f"ask an admin, or clear the whole workload with {some(map(_clear_command, forbidden))}"
         )
     if not cleared:
