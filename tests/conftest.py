@@ -24,3 +24,9 @@ def world(lab):
 @pytest.fixture
 def kube(world):
     return world.kube
+
+
+@pytest.fixture
+def no_node_health(world):
+    """The operator lacks the right to watch NodeHealth, so each workload must find bad nodes for itself."""
+    world.withdraw_right("nodehealths")

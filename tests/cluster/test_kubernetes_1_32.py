@@ -33,6 +33,7 @@ def rerunning(*tests):
     return adopt
 
 
+@pytest.mark.usefixtures("no_node_health")
 @rerunning(*MAIN_STEERING, *all_in(test_command, test_steering, test_with_controller))
 class TestWithEveryController:
     @pytest.fixture(scope="class")

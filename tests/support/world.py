@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -84,6 +85,8 @@ class World:
         self.operators = []
         self._namespaces = []
         self._balancers = []
+        self._shipped_rules = {}
+        self.withdrawn = set()
         self.namespace = self.kube.namespace = self.add_namespace()
 
     def add_namespace(self, annotations=None, labels=None):
@@ -101,6 +104,18 @@ class World:
             self.lab.add_node(f"n{number}")
         for name, fault in broken.items():
             self.lab.break_node(name, fault)
+
+    def withdraw_right(self, resource, kind="ClusterRole"):
+        """Takes a resource out of the shipped role until the test ends, as in the middle of an upgrade."""
+        rules = self.kube.get(kind, "sidestep", HOME)["rules"]
+        self._shipped_rules.setdefault(kind, rules)
+        fewer = [{**rule, "resources": [r for r in rule["resources"] if r != resource]} for rule in rules]
+        self.kube.patch(kind, "sidestep", {"rules": [rule for rule in fewer if rule["resources"]]}, HOME)
+        self.withdrawn.add(resource)
+
+    def restore_rights(self):
+        for kind, rules in self._shipped_rules.items():
+            self.kube.patch(kind, "sidestep", {"rules": rules}, HOME)
 
     def balancer(self, *ports):
         self._balancers.append(Balancer(*ports))
@@ -163,6 +178,8 @@ class World:
         kube = self.kube
         for kind in WEBHOOK_KINDS:
             kube.delete(kind, "sidestep")
+        self.restore_rights()
+        kube.delete("Pod", namespace=HOME, gracePeriodSeconds=0)
         for kind in ("Lease", "Secret"):
             kube.delete(kind, namespace=HOME)
         for namespace in self._namespaces:
@@ -195,4 +212,5 @@ def world_in(lab):
         world.close()
         logs = "\n".join(operator.log.read_text() for operator in world.operators)
         print(logs[-8000:])
-    assert world.expects_errors or not ("Traceback" in logs or "is forbidden: User" in logs)
+    forbidden = set(re.findall(r'is forbidden: User \S+ cannot \w+ resource \\?"([\w/]+)', logs))
+    assert world.expects_errors or not ("Traceback" in logs or forbidden - world.withdrawn)

@@ -25,6 +25,7 @@ from sidestep.kube.pause import paused_until
 from sidestep.model.claim import Claim
 from sidestep.model.errors import SidestepError
 from sidestep.model.store import Store
+from sidestep.nodehealth import controller as nodehealth
 from sidestep.quota import controller as quota
 from sidestep.runtime.manager import Loop, Runtime, every, supervised
 from sidestep.runtime.metrics import BUILD, LEADER, PAUSED, READY, WATCHES_STALLED
@@ -37,7 +38,14 @@ from sidestep.steering import controller as steering
 
 log = logging.getLogger(__name__)
 
-FEATURES = (steering.install, claims.install, capacity.install, quota.install, annotation_warnings.install)
+FEATURES = (
+    steering.install,
+    nodehealth.install,
+    claims.install,
+    capacity.install,
+    quota.install,
+    annotation_warnings.install,
+)
 _TRIM_SECONDS = 10
 
 

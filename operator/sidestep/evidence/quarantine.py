@@ -62,14 +62,14 @@ def quarantine_of(record: NodeHealth, store: Store, now: float) -> Quarantine | 
         since = status.since if stored else now
         return Quarantine(record.name, spec.domain, EVERY_POD, Basis.ADMIN, Reason.SET_BY_ADMIN, since)
     expired = bool(status.faults) and all(0 < fault.expires_at <= now for fault in status.faults)
-    if not stored or expired or status.basis is Basis.ADMIN or spec.cleared_at != status.cleared_at:
+    if not stored or expired or status.basis is Basis.ADMIN or spec.clears(status):
         return None
     return Quarantine(record.name, spec.domain, status.scope, status.basis, status.reason, status.since)
 
 
 def quarantines(store: Store, now: float) -> list[Quarantine]:
     """Return the quarantines in force under Enforce or Observe, oldest first."""
-    if quarantine_mode(store, now) is Mode.DISABLED:
+    if quarantine_mode(store, now) is Mode.DISABLED or NodeHealth in store.unserved:
         return []
     found = (quarantine_of(record, store, now) for record in store.quarantine_records[True])
     return sorted(filter(None, found), key=lambda quarantine: (quarantine.since, quarantine.name))

@@ -211,6 +211,10 @@ class Spec(_Part, frozen=True, kw_only=True):
     def override_at(self, now: float) -> Override | None:
         return self.override if not self.until or now < self.until else None
 
+    def clears(self, status: Status) -> bool:
+        """Check for a `clearedAt` that the status does not show yet. That holds only milliseconds."""
+        return bool(self.cleared_at) and abs(self.cleared_at - status.cleared_at) > 0.002
+
 
 class NodeHealth(Record, frozen=True, kw_only=True, gc=False):
     spec: Spec = Spec()

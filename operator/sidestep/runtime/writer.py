@@ -69,6 +69,8 @@ class Writer:
         self._lease = lease
         self._store = store
         self._limiter = EvictionLimiter()
+        # Each is called with every pod that has been evicted.
+        self.eviction_listeners: list[Callable[[Pod], None]] = []
         self._said: TTLCache[int, bool] = TTLCache(
             maxsize=20_000, ttl=_EVENT_REPEATS_AFTER, timer=self._clock.monotonic
         )
@@ -151,6 +153,8 @@ class Writer:
         }
         path = PODS.path(pod.namespace, pod.name, "eviction")
         await self._write(PODS, "evict", lambda: self._client.request("POST", path, eviction))
+        for listener in self.eviction_listeners:
+            listener(pod)
         return True
 
     def event(self, about: Ref, namespace: str, reason: str, message: str, *, warning: bool = False) -> None:

@@ -1,0 +1,1 @@
+"""Probes nodes on which pods fail, and quarantines those that cannot start pods."""

@@ -1,0 +1,62 @@
+"""The events and counters that follow a change in a NodeHealth's status."""
+
+import enum
+
+from sidestep.model.modes import Mode
+from sidestep.model.names import API_VERSION
+from sidestep.model.nodehealth import Incident, State, Status
+from sidestep.model.record import Ref
+from sidestep.model.times import format_duration
+from sidestep.nodehealth.controller import metrics
+from sidestep.nodehealth.core.monitor import Change
+from sidestep.nodehealth.core.overview import OBSTACLES
+from sidestep.runtime.writer import Writer
+
+
+class EventReason(enum.StrEnum):
+    NODE_QUARANTINED = "NodeQuarantined"
+    DOMAIN_QUARANTINED = "DomainQuarantined"
+    WOULD_QUARANTINE = "WouldQuarantine"
+    NODE_RELEASED = "NodeReleased"
+    DOMAIN_RELEASED = "DomainReleased"
+    NOT_QUARANTINED = "NotQuarantined"
+    NODE_HEALTH_NOT_READY = "NodeHealthNotReady"
+
+
+def announce(writer: Writer, change: Change, mode: Mode) -> None:
+    case, before = change
+    after, domain = case.status, case.spec.domain
+    _count(before, after)
+    about = (
+        Ref(API_VERSION, "NodeHealth", case.name) if domain else Ref("v1", "Node", case.name, case.node_uid)
+    )
+    subject = f"the nodes with {domain}" if domain else f"node {case.name}"
+    was, is_now = before.state is State.QUARANTINED, after.state is State.QUARANTINED
+    if is_now and (not was or before.scope != after.scope):
+        reason = EventReason.DOMAIN_QUARANTINED if domain else EventReason.NODE_QUARANTINED
+        verb = "Quarantined"
+        if mode is not Mode.ENFORCE:
+            reason, verb = EventReason.WOULD_QUARANTINE, "Would quarantine"
+        writer.event(about, "", reason, f"{verb} {subject} for {after.scope}. {after.message}", warning=True)
+    elif was and not is_now and after.incidents:
+        last = after.incidents[0]
+        cost = f"{last.pods_lost} pods were lost and {last.pods_steered} steered"
+        text = f"Released {subject} after {format_duration(last.until - last.since)}; {cost}. {after.message}"
+        writer.event(about, "", EventReason.DOMAIN_RELEASED if domain else EventReason.NODE_RELEASED, text)
+    if after.reason in OBSTACLES and after.reason != before.reason:
+        text = f"{after.reason}; see `sidestep explain node/{case.name}`" if not domain else after.message
+        writer.event(
+            about, "", EventReason.NOT_QUARANTINED, f"Not quarantining {subject}: {text}", warning=True
+        )
+
+
+def _count(before: Status, after: Status) -> None:
+    if not after.incidents:
+        return
+    new = after.incidents[0]
+    old = next((incident for incident in before.incidents[:1] if incident.since == new.since), None)
+    if old is None:
+        metrics.QUARANTINES.labels(new.basis).inc()
+        old = Incident()
+    metrics.PODS_LOST.inc(new.pods_lost - old.pods_lost)
+    metrics.PODS_STEERED.inc(new.distinct_pods_steered - old.distinct_pods_steered)

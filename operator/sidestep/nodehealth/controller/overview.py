@@ -1,0 +1,67 @@
+"""What every replica works out from the NodeHealth records: gauges, the policy's condition, and scopes."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from sidestep.evidence.quarantine import quarantined_nodes, quarantines
+from sidestep.kube.sources import Source
+from sidestep.model.claim import ClaimTemplate, parse_claim_template
+from sidestep.model.nodehealth import Basis, NodeHealth
+from sidestep.model.record import Ref
+from sidestep.nodehealth.controller import metrics
+from sidestep.nodehealth.controller.events import EventReason
+from sidestep.nodehealth.core.overview import CONDITION, held_back, readiness
+from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasStore, HasWriter
+
+_LIST_TEMPLATES_EVERY = 5.0
+
+
+class _Needs(HasOptions, HasClient, HasStore, HasWriter, HasClock, Protocol): ...
+
+
+class Overview:
+    def __init__(self, runtime: _Needs, refusals: Callable[[], tuple[str, str]]) -> None:
+        """`refusals` returns why NodeHealths, and why nodes, cannot be written."""
+        self._runtime = runtime
+        self._store = runtime.store
+        self._refusals = refusals
+
+    async def publish(self) -> None:
+        store, now = self._store, self._runtime.clock.now()
+        in_force = quarantines(store, now)
+        metrics.NODES.set(len(quarantined_nodes(store, now)))
+        metrics.DOMAINS.set(sum(bool(quarantine.domain) for quarantine in in_force))
+        metrics.OLDEST.set(max((now - q.since for q in in_force if q.basis is not Basis.ADMIN), default=0))
+        for reason, records in held_back(store).items():
+            metrics.HELD_BACK.labels(reason).set(len(records))
+        cannot_store, cannot_mark = self._refusals()
+        ready = store.policy_conditions[CONDITION] = readiness(
+            store, cannot_store=cannot_store, cannot_mark=cannot_mark
+        )
+        metrics.READY.set(ready.status == "True")
+        # The other obstacles have an event on their node.
+        if NodeHealth in store.unserved or cannot_store or ready.reason == "MarksForbidden":
+            home = Ref("v1", "Namespace", self._runtime.options.namespace)
+            self._runtime.writer.event(
+                home, "", EventReason.NODE_HEALTH_NOT_READY, ready.message, warning=True
+            )
+
+    async def follow_claim_templates(self) -> None:
+        """List ResourceClaimTemplates while a quarantine is limited to a DeviceClass.
+
+        A new pod names only its templates, and the webhook must know their classes without an API call.
+        """
+        client, clock, table = self._runtime.client, self._runtime.clock, self._store.table(ClaimTemplate)
+        while True:
+            listed: set[str] = set()
+            needed = any(
+                quarantine.scope.device_classes for quarantine in quarantines(self._store, clock.now())
+            )
+            if needed and (resource := await client.find_dra("ResourceClaimTemplate")):
+                source = Source(resource, ClaimTemplate, parse_claim_template)
+                for body in await client.items(resource):
+                    source.put(self._store, body)
+                    listed.add(body["metadata"]["uid"])
+                for uid in [template.uid for template in table if template.uid not in listed]:
+                    table.remove(uid)
+            await clock.sleep(_LIST_TEMPLATES_EVERY if needed else 0.5)

@@ -1,0 +1,48 @@
+"""Finds a pod's first sign of failure, whether or not it has opted in. That sign only starts a probe."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidestep.evidence.classify import judge
+from sidestep.evidence.rules import SILENT
+from sidestep.model.names import PROBE_LABEL
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Verdict
+from sidestep.model.store import Store
+
+
+class Accusation(NamedTuple):
+    reason: str
+    message: str
+    # A fault of the node would explain it, so the pod counts as lost if the node is quarantined.
+    by_node_fault: bool = True
+    # A program ran and failed, which only an admin's probe can look into.
+    crashed: bool = False
+
+
+def accusation_of(pod: Pod, store: Store) -> Accusation | None:
+    """Return what the pod's status and events hold against its node, however briefly they have done so."""
+    events = store.events_by_pod[pod.namespace, pod.uid]
+    if not pod.node or not (events or pod.troubles or pod.reason or pod.unscheduled or pod.phase == "Failed"):
+        return None
+    if PROBE_LABEL in pod.labels:
+        return None
+    # Steering has no say over a DaemonSet's pod, but its failure is as good a reason for a probe.
+    evidence = judge(replace(pod, exempt=""), events, store.defaults)
+    if evidence and evidence.blames and evidence.rule != SILENT:
+        return Accusation(evidence.reason, evidence.message, by_node_fault=evidence.verdict is Verdict.AVOID)
+    exited = next((trouble for trouble in pod.troubles if trouble.exit_code), None)
+    if exited and pod.started_at and not pod.deleted_at and not evidence:
+        return Accusation(exited.reason, f"exit code {exited.exit_code}", by_node_fault=False, crashed=True)
+    return None
+
+
+def silence_of(pod: Pod, store: Store, now: float) -> Accusation | None:
+    """Return an accusation if nothing in the pod has started after `stuckAfter`, and no reason is given."""
+    if not pod.waiting or now < pod.bound_at + store.defaults.stuck_after or PROBE_LABEL in pod.labels:
+        return None
+    evidence = judge(replace(pod, exempt=""), store.events_by_pod[pod.namespace, pod.uid], store.defaults)
+    if evidence and not evidence.blames and evidence.reason != "Pulling":
+        return None
+    return Accusation("NotStarted", "no container has started, and the kubelet gives no reason")

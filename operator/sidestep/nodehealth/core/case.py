@@ -1,0 +1,149 @@
+"""The leader's working state for one node or domain, and the NodeHealth status that follows from it."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidestep.model.nodehealth import (
+    EVERY_POD,
+    MAX_EVIDENCE,
+    MAX_PROBES,
+    Basis,
+    FailedWorkload,
+    Fault,
+    NodeHealth,
+    Override,
+    ProbeRun,
+    Reason,
+    Result,
+    Scope,
+    State,
+    Status,
+    combined,
+)
+from sidestep.model.pod import Pod
+from sidestep.model.record import clip, printable
+from sidestep.nodehealth.core.checks import Check, Recheck
+from sidestep.nodehealth.core.incidents import IncidentLog
+
+_MAX_ACCUSERS = 1000
+
+
+class Finding(NamedTuple):
+    """A state, and why."""
+
+    state: State
+    reason: str
+    message: str
+    basis: Basis = Basis.PROBE
+    scope: Scope = EVERY_POD
+
+
+class Accuser(NamedTuple):
+    """A pod that failed on the node, and counts as lost if one of these probes goes on to fail there."""
+
+    pod: Pod
+    at: float
+    probes: set[str]
+
+
+class Case:
+    """Everything but the running checks is stored, so that a new leader carries on from the NodeHealth."""
+
+    def __init__(self, record: NodeHealth, now: float) -> None:
+        status = record.status
+        self.name = record.name
+        self.spec = record.spec
+        self.status = status
+        self.node_uid = status.node_uid
+        self.incidents = IncidentLog(status)
+        # These three are by the name of the probe.
+        self.checks: dict[str, Check] = {}
+        self.faults = {fault.name: fault for fault in status.faults}
+        self.rechecks = {fault.name: Recheck(now) for fault in status.faults if fault.basis is Basis.PROBE}
+        self.accusers: dict[str, Accuser] = {}
+        self.accused_at = 0.0
+        self.first_failure = 0.0
+        # What is shown while there is no fault and no override.
+        self.finding = Finding(State.HEALTHY, Reason.RELEASED, "Its quarantine has ended.")
+        if status.state is State.HEALTHY:
+            self.finding = Finding(State.HEALTHY, status.reason, status.message)
+        # The override was meant for an earlier node of this name, and is to be removed from the spec.
+        self.stale_override = False
+        self._evidence = status.evidence
+        self._probes = status.probes
+
+    def override(self, now: float) -> Override | None:
+        return None if self.stale_override else self.spec.override_at(now)
+
+    @property
+    def worth_storing(self) -> bool:
+        """Check for anything to say. A node that was probed unasked, and did not fail, has nothing."""
+        failed = any(run.result is Result.FAILED for run in self._probes)
+        return bool(failed or self._evidence or self.faults or self.status.incidents)
+
+    def note_failure(self, pod: Pod, reason: str, message: str, now: float) -> None:
+        key = (pod.namespace, clip(str(pod.controller or pod.ref), 300))
+        others = [entry for entry in self._evidence if (entry.namespace, entry.workload) != key]
+        pods = 1 + sum(entry.pods for entry in self._evidence if (entry.namespace, entry.workload) == key)
+        newest = FailedWorkload(
+            namespace=key[0], workload=key[1], reason=reason, message=clip(message, 256), pods=pods, at=now
+        )
+        self._evidence = (newest, *others)[:MAX_EVIDENCE]
+
+    def note_accuser(self, accuser: Accuser) -> None:
+        if len(self.accusers) < _MAX_ACCUSERS:
+            self.accusers[accuser.pod.uid] = accuser
+
+    def note_probe(self, run: ProbeRun) -> None:
+        self._probes = (run, *self._probes)[:MAX_PROBES]
+
+    def add_fault(self, fault: Fault, recheck: Recheck | None, first_failure: float) -> None:
+        if not self.faults:
+            self.first_failure = min([first_failure, *(accuser.at for accuser in self.accusers.values())])
+        self.faults[fault.name] = fault
+        if recheck:
+            self.rechecks[fault.name] = recheck
+
+    def drop_fault(self, name: str, finding: Finding) -> None:
+        self.faults.pop(name, None)
+        self.rechecks.pop(name, None)
+        self.finding = finding
+
+    def reset(self, reason: Reason, message: str, *, forget_evidence: bool = False) -> None:
+        """End all checks and faults. The incidents stay."""
+        for pending in (self.checks, self.faults, self.rechecks, self.accusers):
+            pending.clear()
+        self.finding = Finding(State.HEALTHY, reason, message)
+        if forget_evidence:
+            self._evidence, self._probes = (), ()
+
+    def status_for(self, finding: Finding, now: float) -> Status:
+        times = [
+            *(recheck.due_at for recheck in self.rechecks.values()),
+            *(check.not_before for check in self.checks.values() if check.not_before > now),
+        ]
+        status = replace(
+            self.status,
+            state=finding.state,
+            reason=finding.reason,
+            message=clip(printable(finding.message), 1024),
+            basis=finding.basis,
+            scope=finding.scope,
+            node_uid=self.node_uid,
+            since=self.status.since if finding.state is self.status.state and self.status.since else now,
+            next_probe_at=round(min(times, default=0.0)),
+            cleared_at=self.spec.cleared_at,
+            faults=tuple(self.faults.values()),
+            evidence=self._evidence,
+            probes=self._probes,
+        )
+        return self.incidents.written_into(status)
+
+
+def quarantine_for(faults: list[Fault]) -> Finding:
+    """Return the quarantine that these faults call for, named after the widest and best proven of them."""
+    main = min(faults, key=lambda fault: (not fault.scope.every_pod, fault.basis is not Basis.PROBE))
+    return Finding(
+        State.QUARANTINED, main.reason, main.message, main.basis, combined(f.scope for f in faults)
+    )

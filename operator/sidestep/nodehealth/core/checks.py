@@ -1,0 +1,100 @@
+"""The two sequences of probes: one that decides on a quarantine, and one that decides on its end."""
+
+from dataclasses import dataclass, field
+
+from sidestep.model.nodehealth import Result
+from sidestep.nodehealth.core.probes import Outcome, Probe
+
+FIRST_REST, LONGEST_WAIT = 5.0, 120.0
+FIRST_RECHECK = 10.0
+# A quarantine lapses when no probe could run for this long.
+LAPSE_AFTER = 1800.0
+IDLE_NODE_WAIT = 3600.0
+_WINDOW, _FAILURES = 6, 3
+_MAX_RELAPSES = 9
+
+
+@dataclass
+class Check:
+    """Repeats one probe on an accused node until it has clearly passed or clearly failed."""
+
+    probe: Probe
+    not_before: float = 0.0
+    # A device's or an admin's probe says nothing new until the built-in one has passed.
+    awaits_sandbox: bool = False
+    results: list[Result] = field(default_factory=list)
+    # When the first failure of this round ended, and when the last one began.
+    failing_since: float = 0.0
+    last_failure_began: float = 0.0
+    last_failure: Outcome | None = None
+    retry_delay: float = FIRST_REST
+
+    def record(self, outcome: Outcome, began: float, now: float) -> None:
+        self.results.append(outcome.result)
+        if outcome.result is Result.FAILED:
+            self.failing_since = self.failing_since or now
+            self.last_failure_began, self.last_failure = began, outcome
+        else:
+            self.last_failure = None
+
+    @property
+    def failed(self) -> bool:
+        """Check for three failures among the last six results, the newest being one."""
+        window = self.results[-_WINDOW:]
+        return window[-1:] == [Result.FAILED] and window.count(Result.FAILED) >= _FAILURES
+
+    @property
+    def passed(self) -> bool:
+        """Check for a pass at the first try, or for too many passes to leave room for three failures."""
+        if (
+            self.results == [Result.PASSED]
+            or self.results[-_WINDOW:].count(Result.PASSED) > _WINDOW - _FAILURES
+        ):
+            return True
+        return len(self.results) >= 2 * _WINDOW and not self.failed
+
+    def retry_later(self, now: float) -> None:
+        """Start over after a wait, which doubles each time."""
+        self.results, self.failing_since = [], 0.0
+        self.not_before = now + self.retry_delay
+        self.retry_delay = min(2 * self.retry_delay, LONGEST_WAIT)
+
+
+@dataclass
+class Recheck:
+    """Schedules the probes of a quarantined node or domain, and says when they release it."""
+
+    due_at: float
+    delay: float = FIRST_RECHECK
+    last_at: float = 0.0
+    # When its present run of passes began; 0 if the last probe did not pass.
+    passing_since: float = 0.0
+    # Since when no probe could run; 0 if the last one could.
+    blocked_since: float = 0.0
+
+    def record(self, result: Result, now: float, *, relapses: int, idle: bool = False) -> bool:
+        """Schedule the next probe, and return whether the passes have lasted long enough for a release.
+
+        `idle` says that an autoscaler might remove the node, which frequent probes would keep it from doing.
+        """
+        self.last_at = now
+        self.blocked_since = (self.blocked_since or now) if result is Result.INCONCLUSIVE else 0.0
+        if result is Result.PASSED:
+            self.passing_since = self.passing_since or now
+            needed = FIRST_RECHECK * 2.0 ** min(relapses, _MAX_RELAPSES)
+            left = self.passing_since + needed - now
+            self.due_at = now + min(left, max(FIRST_RECHECK, needed / 4), LONGEST_WAIT)
+            return left <= 0
+        if result is Result.FAILED:
+            self.passing_since = 0.0
+        self.delay = min(2 * self.delay, LONGEST_WAIT)
+        self.due_at = now + (IDLE_NODE_WAIT if idle and result is Result.FAILED else self.delay)
+        return False
+
+    def hasten(self, now: float) -> None:
+        """Probe at once on a sign of repair, but no more often than a node that passes would be."""
+        if not self.passing_since:
+            self.due_at = min(self.due_at, max(now, self.last_at + FIRST_REST))
+
+    def lapsed(self, now: float) -> bool:
+        return bool(self.blocked_since) and now - self.blocked_since >= LAPSE_AFTER

@@ -1,0 +1,163 @@
+"""Control probes: the same probe on other nodes, which must pass before a node or a domain is blamed."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import Reason, Result
+from sidestep.model.store import Store
+from sidestep.nodehealth.core.probes import OS_LABEL, Probe
+from sidestep.nodehealth.core.targets import could_run, why_not_probed
+
+NEEDED = 2
+MAX_TRIES = 6
+_MAX_LOGGED = 10_000
+
+
+class Request(NamedTuple):
+    """A probe to run on a node."""
+
+    node: Node
+    probe: Probe
+    started_at: float
+    control: bool = False
+
+
+class Attempt(NamedTuple):
+    """A probe that has ended."""
+
+    request: Request
+    result: Result
+    ended_at: float
+
+
+class Controls(NamedTuple):
+    """Where the controls of one check stand. With no field set, some are still running."""
+
+    # The nodes that passed, once there are enough of them, and when the last of those did.
+    passed: tuple[str, ...] = ()
+    passed_at: float = 0.0
+    # Why there will not be enough.
+    refusal: Reason | None = None
+    # The nodes to try next.
+    wanted: tuple[Node, ...] = ()
+    failed: tuple[str, ...] = ()
+
+
+class ProbeLog:
+    """The probes that are running, and each node's last result of each kind. All checks share controls."""
+
+    def __init__(self, store: Store) -> None:
+        # By node name.
+        self.running: dict[str, Request] = {}
+        self._store = store
+        self._attempts: LRUCache[str, dict[str, Attempt]] = LRUCache(256)
+        self._pod_starts: LRUCache[str, dict[str, float]] = LRUCache(256)
+
+    def ended(self, request: Request, result: Result, now: float) -> None:
+        self.running.pop(request.node.name, None)
+        attempts = self._attempts.setdefault(request.probe.name, {})
+        attempts.pop(request.node.name, None)
+        attempts[request.node.name] = Attempt(request, result, now)
+        if len(attempts) > _MAX_LOGGED:
+            del attempts[next(iter(attempts))]
+
+    def last(self, probe: Probe, node: str) -> Attempt | None:
+        return self._attempts.get(probe.name, {}).get(node)
+
+    def since(self, probe: Probe, at: float) -> list[Attempt]:
+        """Return the attempts that began at or after this time, in the order in which they ended."""
+        found = []
+        for attempt in reversed(self._attempts.get(probe.name, {}).values()):
+            if attempt.ended_at < at:
+                break
+            if attempt.request.started_at >= at:
+                found.append(attempt)
+        return found[::-1]
+
+    def pod_started(self, probe: Probe, node: str, now: float) -> None:
+        """Note that a user's pod has started with the device of this probe. Two nodes are enough to keep."""
+        starts = self._pod_starts.get(probe.name, {})
+        self._pod_starts[probe.name] = dict([(n, at) for n, at in starts.items() if n != node][-1:]) | {
+            node: now
+        }
+
+    def controls(
+        self,
+        probe: Probe,
+        suspect: Node,
+        since: float,
+        *,
+        inside: Callable[[Node], bool],
+        known_bad: Callable[[Node], bool],
+        pods_since: float,
+    ) -> Controls:
+        """Weigh the probes since `since` on nodes that are not `inside` what is being checked."""
+
+        def comparable(node: Node) -> bool:
+            return node.labels.get(OS_LABEL) == suspect.labels.get(OS_LABEL) and not inside(node)
+
+        attempts = [a for a in self.since(probe, since) if comparable(a.request.node)]
+        passes = [a for a in attempts if a.result is Result.PASSED][:NEEDED]
+        tried = [a for a in attempts if a.request.control or a.result is Result.PASSED]
+        failed = tuple(a.request.node.name for a in tried if a.result is Result.FAILED)
+        passed = Controls(
+            tuple(a.request.node.name for a in passes), passes[-1].ended_at if passes else 0.0, failed=failed
+        )
+        if len(passes) == NEEDED:
+            return passed
+        running = [
+            r.node
+            for r in self.running.values()
+            if r.control and r.probe.name == probe.name and r.started_at >= since and comparable(r.node)
+        ]
+        used = [*(a.request.node for a in tried), *running]
+        count = min(NEEDED - len(passes) - len(running), MAX_TRIES - len(used))
+        if running and count <= 0:
+            return Controls()
+        taken, store = {node.name for node in used}, self._store
+        fresh = [
+            node
+            for node in (store.nodes if count > 0 else ())
+            if node.name not in taken
+            and comparable(node)
+            and could_run(probe, node, store)
+            and not known_bad(node)
+            and not why_not_probed(node, store)
+        ]
+        if running or fresh:
+            free = [node for node in fresh if node.name not in self.running]
+            return Controls(wanted=self._spread(probe, free, [suspect, *used], count))
+        if failed:
+            return Controls(refusal=Reason.CONTROLS_FAILED, failed=failed)
+        if passes:  # No other node exists, or has room.
+            return passed
+        for name, at in self._pod_starts.get(probe.name, {}).items():
+            if at >= pods_since and (node := store.nodes.named("", name)) and comparable(node):
+                return Controls((name,), at)
+        return Controls(refusal=Reason.NO_CONTROLS)
+
+    def _spread(self, probe: Probe, nodes: list[Node], used: Sequence[Node], count: int) -> tuple[Node, ...]:
+        """Pick nodes with room for the device, in the zones and pools that have been tried least."""
+        keys, chosen = self._store.defaults.node_health.domain_labels, list[Node]()
+
+        def domains(node: Node) -> list[tuple[str, str]]:
+            return [(key, node.labels[key]) for key in keys if key in node.labels]
+
+        seen = Counter(domain for node in used for domain in domains(node))
+
+        def rank(node: Node) -> tuple[object, ...]:
+            last, held = self.last(probe, node.name), self._store.held_on
+            full = any(node.allocatable.get(r, 0) <= held(node.name).get(r, 0) for r in probe.scope.resources)
+            failing = last is not None and last.result is not Result.PASSED
+            shared = sum(seen[domain] for domain in domains(node))
+            return full, failing, shared, last.ended_at if last else 0.0, node.name
+
+        while nodes and len(chosen) < count:
+            chosen.append(best := min(nodes, key=rank))
+            nodes.remove(best)
+            seen.update(domains(best))
+        return tuple(chosen)

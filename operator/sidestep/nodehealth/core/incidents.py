@@ -1,0 +1,106 @@
+"""Keeps the incidents of one NodeHealth, and counts each pod once across a change of leader."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import MAX_INCIDENTS, Counted, Incident, Scope, Status
+from sidestep.model.pod import Pod
+from sidestep.model.quantity import ONE
+
+# Pods are seen in about the order of their timestamps. Those this close to the newest are listed by UID.
+_OVERLAP = 5.0
+_MAX_LISTED = 1000
+_RELAPSE_WITHIN, _RELAPSE_AFTER = 24 * 3600.0, 60.0
+
+
+class PodCounter:
+    """Remembers which pods were counted, in the bounded form that is stored with the incident."""
+
+    def __init__(self, stored: Counted) -> None:
+        self._inherited = stored
+        self._until = stored.until
+        self._recent = dict.fromkeys(stored.pods, stored.until + _OVERLAP)
+
+    def add(self, pod: Pod, at: float, *, replayed: bool) -> bool:
+        """Return whether to count the pod. A `replayed` one was there before this leader was."""
+        uid = pod.uid[:8]
+        if uid in self._recent or (replayed and (at < self._inherited.until or uid in self._inherited.pods)):
+            return False
+        self._recent[uid] = at
+        if at - _OVERLAP > self._until:
+            self._until = at - _OVERLAP
+            self._recent = {key: time for key, time in self._recent.items() if time >= self._until}
+        return True
+
+    @property
+    def stored(self) -> Counted:
+        return Counted(self._until, tuple(self._recent)[-_MAX_LISTED:])
+
+
+class IncidentLog:
+    """The incidents of one node or domain, newest first."""
+
+    def __init__(self, status: Status) -> None:
+        self.relapses = status.relapses
+        self.open = status.open_incident
+        self._closed = status.incidents[bool(self.open) :]
+        self._lost = PodCounter(status.counted_lost)
+        self._steered = PodCounter(status.counted_steered)
+
+    def begin(self, incident: Incident) -> None:
+        last = self._closed[0] if self._closed else None
+        if last is None or incident.since - last.until > _RELAPSE_WITHIN:
+            self.relapses = 0
+        elif last.until - last.since > _RELAPSE_AFTER and last.basis is incident.basis:
+            self.relapses += 1
+        self.open = incident
+        self._lost = PodCounter(Counted(int(incident.first_failure)))
+        self._steered = PodCounter(Counted(int(incident.since)))
+
+    def end(self, now: float) -> None:
+        if self.open:
+            self._closed = (replace(self.open, until=now), *self._closed)[:MAX_INCIDENTS]
+            self.open = None
+
+    def count_lost(self, pod: Pod, *, replayed: bool = False) -> bool:
+        incident = self.open
+        if not (incident and self._lost.add(pod, pod.bound_at, replayed=replayed)):
+            return False
+        # Pods' timestamps are whole seconds, so one from the quarantine's own second is not held avoidable.
+        after = incident.pods_lost_after + (pod.created_at > incident.since)
+        self.open = replace(incident, pods_lost=incident.pods_lost + 1, pods_lost_after=after)
+        return True
+
+    def count_steered(self, pod: Pod, *, distinct: bool, replayed: bool) -> None:
+        incident = self.open
+        if incident and self._steered.add(pod, pod.created_at, replayed=replayed):
+            self.open = replace(
+                incident,
+                pods_steered=incident.pods_steered + 1,
+                distinct_pods_steered=incident.distinct_pods_steered + distinct,
+            )
+
+    def count_eviction(self) -> None:
+        if self.open:
+            self.open = replace(self.open, evictions=self.open.evictions + 1)
+
+    def written_into(self, status: Status) -> Status:
+        return replace(
+            status,
+            relapses=self.relapses,
+            incidents=((self.open, *self._closed) if self.open else self._closed)[:MAX_INCIDENTS],
+            counted_lost=self._lost.stored if self.open else Counted(),
+            counted_steered=self._steered.stored if self.open else Counted(),
+        )
+
+
+def gpus_taken_out(nodes: Iterable[Node], scope: Scope) -> int:
+    """Count the GPUs that these nodes offer as extended resources, of those that the scope closes."""
+    return sum(
+        amount // ONE
+        for node in nodes
+        for name, amount in node.allocatable.items()
+        if name.endswith("/gpu") and (scope.every_pod or name in scope.resources)
+    )

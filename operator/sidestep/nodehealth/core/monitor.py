@@ -1,0 +1,362 @@
+"""All of node health's decisions for the cluster: accusations and probe results in, probes and statuses out.
+
+Users' pods only accuse a node, since a tenant can make pods fail. Only Sidestep's own probes, compared with
+controls on other nodes, establish a fault. The cap then decides which faults become quarantines.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidestep.evidence.quarantine import in_scope, nodes_in, quarantine_mode
+from sidestep.model.modes import Mode
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import (
+    BUILT_IN,
+    Basis,
+    Domain,
+    Fault,
+    Incident,
+    NodeHealth,
+    Override,
+    Reason,
+    Spec,
+    State,
+    Status,
+)
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.nodehealth.core.accusations import Accusation
+from sidestep.nodehealth.core.case import Accuser, Case, Finding, quarantine_for
+from sidestep.nodehealth.core.controls import ProbeLog, Request
+from sidestep.nodehealth.core.domains import DomainChecks, within_half
+from sidestep.nodehealth.core.incidents import gpus_taken_out
+from sidestep.nodehealth.core.nodes import LAPSED, NodeChecks, Wanted
+from sidestep.nodehealth.core.probes import (
+    MAX_AT_ONCE,
+    Outcome,
+    Probe,
+    admin_probes,
+    device_probes,
+    probe_named,
+)
+from sidestep.nodehealth.core.targets import could_run
+
+
+class Change(NamedTuple):
+    """A case whose status is no longer `before`."""
+
+    case: Case
+    before: Status
+
+
+class Step(NamedTuple):
+    probes: list[Request]
+    changes: list[Change]
+
+
+def quarantine_cap(store: Store) -> int:
+    return max(1, len(store.nodes) * store.defaults.node_health.max_quarantined_percent // 100)
+
+
+class Monitor:
+    """One leader's state. It starts from the stored NodeHealths, and probes each quarantined node at once."""
+
+    def __init__(self, store: Store, now: float) -> None:
+        # By record name: the nodes and domains that have anything going on.
+        self.cases: dict[str, Case] = {}
+        self._store = store
+        self._log = ProbeLog(store)
+        self._nodes = NodeChecks(store, self._log, self._known_bad)
+        self._domains = DomainChecks(store, self._log, self._known_bad)
+        # The cases of the domains that are quarantined.
+        self._held: dict[Domain, Case] = {}
+        for record in store.node_health:
+            node, status = store.nodes.named("", record.name), record.status
+            replaced = node and status.node_uid != node.uid
+            if replaced or status.state is not State.HEALTHY or record.spec.override:
+                case = self._case(record.name, now)
+                if node and status.state is State.SUSPECT and not status.faults:
+                    probes = (probe_named(run.name, store.defaults) for run in status.probes[:1])
+                    self._nodes.accuse(case, node, filter(None, probes), now)
+        self._hold_domains(now)
+
+    def accuse(self, pod: Pod, accusation: Accusation, now: float, *, replayed: bool = False) -> None:
+        """Take a pod's first sign of failure. A `replayed` one was there before this leader was."""
+        node, store = self._store.nodes.named("", pod.node), self._store
+        if node is None or quarantine_mode(store, now) is Mode.DISABLED:
+            return
+        own = [probe for probe in admin_probes(store.defaults) if could_run(probe, node, store)]
+        if accusation.crashed and not own:
+            return
+        if quarantined := self._quarantine_of(pod, node):
+            if not accusation.by_node_fault:
+                return
+            if quarantined.incidents.count_lost(pod, replayed=replayed):
+                quarantined.note_failure(pod, accusation.reason, accusation.message, now)
+            return
+        if replayed and pod.finished:
+            return
+        case = self._case(node.name, now)
+        if case.override(now) is Override.TRUST:
+            return
+        case.note_failure(pod, accusation.reason, accusation.message, now)
+        probes = own if accusation.crashed else [*device_probes(pod, store), *own]
+        lost_if = {probe.name for probe in own if in_scope(pod, probe.scope, store)}
+        if accusation.by_node_fault:
+            lost_if |= {BUILT_IN, *(probe.name for probe in probes if not probe.admin)}
+        if lost_if:
+            case.note_accuser(Accuser(pod, now, lost_if))
+        self._nodes.accuse(case, node, probes, now)
+
+    def add_fault(self, node: Node, fault: Fault, first_failure: float, now: float) -> None:
+        """Take a fault with the basis Pods, which ends at its `expires_at`."""
+        case = self._case(node.name, now)
+        if case.override(now) is not Override.TRUST:
+            case.add_fault(fault, None, first_failure)
+
+    def pod_started(self, pod: Pod, now: float) -> None:
+        """Take a pod that has started: it may show a repair, or stand in for a control."""
+        if not self.cases or not (node := self._store.nodes.named("", pod.node)):
+            return
+        for case in self._cases_on(node):
+            self._nodes.hasten(case, lambda fault: in_scope(pod, fault.scope, self._store), now)
+        for probe in device_probes(pod, self._store):
+            self._log.pod_started(probe, node.name, now)
+            for case in self.cases.values():
+                if case.finding.reason == Reason.NO_CONTROLS and (check := case.checks.get(probe.name)):
+                    check.not_before = min(check.not_before, now)
+
+    def pod_steered(self, pod: Pod, names: set[str], *, replayed: bool = False) -> None:
+        """Count a pod that has been given exclusions for the nodes and domains with these record names."""
+        cases = [case for name in names if (case := self.cases.get(name)) and case.incidents.open]
+        cases.sort(key=lambda case: (case.status.since, case.name))
+        for case in cases:
+            case.incidents.count_steered(pod, distinct=case is cases[0], replayed=replayed)
+
+    def pod_evicted(self, pod: Pod) -> None:
+        node = self._store.nodes.named("", pod.node)
+        if node and (case := self._quarantine_of(pod, node)):
+            case.incidents.count_eviction()
+
+    def node_changed(self, old: Node | None, new: Node, now: float) -> None:
+        store = self._store
+        if old is None and store.node_health.named("", new.name):
+            self._case(new.name, now)
+        if old and (old.boot_id != new.boot_id or (new.ready and not old.ready)):
+            for case in self._cases_on(new):
+                self._nodes.hasten(case, lambda fault: True, now)
+        if store.defaults.node_health.probe_new_nodes and new.ready and not (old and old.ready):
+            self._follow_up(new, [p for p in admin_probes(store.defaults) if p.selects(new)], now)
+
+    def record_changed(self, old: NodeHealth | None, new: NodeHealth | None, now: float) -> None:
+        """Follow an admin's change to a NodeHealth. Deleting one ends its quarantine."""
+        if old and not new:
+            self.cases.pop(old.name, None)
+        elif new and (new.name in self.cases or old is None or old.spec != new.spec):
+            case = self._case(new.name, now)
+            case.stale_override &= new.spec == case.spec
+            case.spec = new.spec
+
+    def probe_ended(self, request: Request, outcome: Outcome, now: float) -> None:
+        self._log.ended(request, outcome.result, now)
+        case = self.cases.get(request.node.name)
+        if case and case.node_uid == request.node.uid and not request.control:
+            self._nodes.ended(case, request, outcome, now)
+
+    def step(self, now: float, *, may_probe: bool = True) -> Step:
+        """Decide all that can be decided now. Each returned probe must be answered with `probe_ended`."""
+        disabled = quarantine_mode(self._store, now) is Mode.DISABLED
+        may_probe = may_probe and not disabled and self._store.paused_until <= now
+        for case in self.cases.values():
+            self._expire(case, now, disabled=disabled, may_probe=may_probe)
+        wanted = sorted(self._wanted(now), key=lambda item: item.rank) if may_probe else []
+        probes = []
+        for _, request in wanted:
+            if request.node.name not in self._log.running and len(self._log.running) < MAX_AT_ONCE:
+                self._log.running[request.node.name] = request
+                probes.append(request)
+        return Step(probes, self._update_statuses(now, disabled=disabled))
+
+    def forget_if_idle(self, name: str, now: float) -> None:
+        """Drop a case that is fully stored and has nothing going on."""
+        case = self.cases.get(name)
+        if case and not (
+            case.checks or case.faults or case.override(now) or case.status.state is State.QUARANTINED
+        ):
+            del self.cases[name]
+
+    def _case(self, name: str, now: float, domain: Domain | None = None) -> Case:
+        if name not in self.cases:
+            record = self._store.node_health.named("", name)
+            self.cases[name] = Case(record or NodeHealth(name=name, spec=Spec(domain=domain)), now)
+        self._follow_node(case := self.cases[name], now)
+        return case
+
+    def _follow_node(self, case: Case, now: float) -> None:
+        node = self._store.nodes.named("", case.name)
+        if case.spec.domain or (node and node.uid == case.node_uid):
+            return
+        if node is None:
+            case.reset(Reason.NODE_GONE, "The node has been deleted.")
+            return
+        if case.node_uid:
+            case.reset(Reason.NODE_RECREATED, "The node has been re-created.", forget_evidence=True)
+            case.incidents.end(now)
+            case.stale_override = bool(case.spec.override)
+        case.node_uid = node.uid
+
+    def _cases_on(self, node: Node) -> Iterator[Case]:
+        if case := self.cases.get(node.name):
+            yield case
+        yield from (case for d, case in self._held.items() if node.labels.get(d.key) == d.value)
+
+    def _quarantine_of(self, pod: Pod, node: Node) -> Case | None:
+        """Return the case whose open incident keeps pods like this one off the node."""
+        cases = (case for case in self._cases_on(node) if case.incidents.open)
+        return next((case for case in cases if in_scope(pod, case.status.scope, self._store)), None)
+
+    def _known_bad(self, node: Node) -> bool:
+        return any(case.faults or case.incidents.open for case in self._cases_on(node))
+
+    def _follow_up(self, node: Node, probes: list[Probe], now: float) -> None:
+        """Check a node that no pod has accused."""
+        if not self._known_bad(node) and (case := self._case(node.name, now)).override(now) is None:
+            self._nodes.accuse(case, node, probes, now)
+
+    def _expire(self, case: Case, now: float, *, disabled: bool, may_probe: bool) -> None:
+        """End the faults and checks that an admin, the policy or time has ended."""
+        self._follow_node(case, now)
+        if case.spec.clears(case.status):
+            case.reset(Reason.CLEARED, "An admin has cleared it.")
+        elif case.override(now) is Override.TRUST:
+            case.reset(Reason.TRUSTED, "An admin's trust in it has ended.")
+        elif disabled and (case.faults or case.checks):
+            case.reset(Reason.NOT_PROBED, "Node health has been disabled.")
+        for name, fault in list(case.faults.items()):
+            recheck = case.rechecks.get(name)
+            if recheck and not may_probe and now >= recheck.due_at:
+                recheck.blocked_since = recheck.blocked_since or now
+            if recheck and recheck.lapsed(now):
+                case.drop_fault(name, LAPSED._replace(state=State.HEALTHY) if case.spec.domain else LAPSED)
+                node, probe = self._store.nodes.named("", case.name), probe_named(name, self._store.defaults)
+                if node and probe:
+                    self._nodes.accuse(case, node, [probe], now)
+            elif 0 < fault.expires_at <= now:
+                case.drop_fault(name, Finding(State.HEALTHY, Reason.RELEASED, "Its time has run out."))
+
+    def _wanted(self, now: float) -> list[Wanted]:
+        store, wanted, bad = self._store, list[Wanted](), list[tuple[Node, Fault]]()
+        for case in list(self.cases.values()):
+            if case.spec.domain:
+                wanted += self._domains.wanted(case, case.spec.domain, now)
+            elif node := store.nodes.named("", case.name):
+                wanted += self._nodes.wanted(case, node, now)
+                bad += [(node, fault) for fault in case.faults.values()]
+        trusted = {c.spec.domain for c in self.cases.values() if c.override(now) is Override.TRUST}
+        wanted += self._domains.wanted_for_new(
+            bad, self._held, trusted, lambda domain: self._case(domain.record_name, now, domain), now
+        )
+        self._hold_domains(now)
+        suspects, self._domains.failed_alone = self._domains.failed_alone, []
+        while self._nodes.new_faults:
+            node, probe, failed_controls = self._nodes.new_faults.pop()
+            neighbours = (other.name for other in self._domains.neighbours(node, probe))
+            suspects += [(name, probe) for name in (*failed_controls, *neighbours)]
+        for name, probe in suspects:
+            if node := store.nodes.named("", name):
+                self._follow_up(node, [probe], now)
+                if name in self.cases:
+                    wanted += self._nodes.wanted(self.cases[name], node, now)
+        return wanted
+
+    def _hold_domains(self, now: float) -> None:
+        """Work out which domains are quarantined: the oldest first, as far as half of the nodes."""
+        self._held = {}
+        for case in sorted((c for c in self.cases.values() if c.spec.domain), key=_seniority):
+            domain = case.spec.domain
+            asked = case.faults or case.override(now) is Override.QUARANTINE
+            if domain and asked and (not case.faults or within_half([*self._held, domain], self._store)):
+                self._held[domain] = case
+
+    def _update_statuses(self, now: float, *, disabled: bool) -> list[Change]:
+        self._hold_domains(now)
+        changes, room = [], quarantine_cap(self._store)
+        for case in sorted(self.cases.values(), key=_seniority):
+            node = self._store.nodes.named("", case.name)
+            finding = (
+                self._finding(case, now) if (node or case.spec.domain) and not disabled else case.finding
+            )
+            if finding.state is State.QUARANTINED and finding.basis is not Basis.ADMIN:
+                if case.spec.domain and case.spec.domain not in self._held:
+                    finding = _capped(finding, "domains may cover no more than half of the nodes")
+                elif node and not any(node.labels.get(d.key) == d.value for d in self._held):
+                    if room <= 0:
+                        finding = _capped(finding, "nodeHealth.maxQuarantinedPercent is used up")
+                    room -= 1
+            self._keep_incident(case, finding, now)
+            before, case.status = case.status, case.status_for(finding, now)
+            if case.status != before:
+                changes.append(Change(case, before))
+        return changes
+
+    def _finding(self, case: Case, now: float) -> Finding:
+        override, note = case.override(now), f": {case.spec.note}" if case.spec.note else "."
+        if override is Override.QUARANTINE:
+            text = f"An admin has quarantined it{note}"
+            return Finding(State.QUARANTINED, Reason.SET_BY_ADMIN, text, Basis.ADMIN)
+        if override is Override.TRUST:
+            return Finding(State.HEALTHY, Reason.TRUSTED, f"An admin trusts it{note}")
+        faults = list(case.faults.values())
+        if enforced := [
+            f for f in faults if f.basis is Basis.PROBE or self._store.defaults.crashes is Mode.ENFORCE
+        ]:
+            return quarantine_for(enforced)
+        if faults:
+            reported = quarantine_for(faults)
+            text = f"{reported.message} With `crashes: Enforce` it would be quarantined."
+            return reported._replace(state=State.SUSPECT, message=text)
+        return case.finding
+
+    def _keep_incident(self, case: Case, finding: Finding, now: float) -> None:
+        log, store = case.incidents, self._store
+        if finding.state is not State.QUARANTINED:
+            log.end(now)
+            return
+        if log.open is None or log.open.scope != finding.scope:
+            nodes = [node] if (node := store.nodes.named("", case.name)) else []
+            if case.spec.domain:
+                skipped = {
+                    other.name for other in self.cases.values() if other.faults or other.incidents.open
+                }
+                nodes = [node for node in nodes_in(case.spec.domain, store) if node.name not in skipped]
+            gpus = gpus_taken_out(nodes, finding.scope)
+            if log.open:
+                log.open = replace(log.open, scope=finding.scope, gpus=max(gpus, log.open.gpus))
+            else:
+                incident = Incident(
+                    first_failure=case.first_failure if case.faults and case.first_failure else now,
+                    since=now,
+                    reason=finding.reason,
+                    basis=finding.basis,
+                    scope=finding.scope,
+                    mode=str(quarantine_mode(store, now)),
+                    nodes=len(nodes),
+                    gpus=gpus,
+                )
+                log.begin(incident)
+        for uid, accuser in list(case.accusers.items()):
+            if not accuser.probes.isdisjoint(case.faults):
+                log.count_lost(case.accusers.pop(uid).pod)
+
+
+def _seniority(case: Case) -> tuple[bool, float, str]:
+    """Order cases so that those already quarantined keep their place under the cap."""
+    oldest = min((fault.since for fault in case.faults.values()), default=0.0)
+    return case.status.state is not State.QUARANTINED, oldest, case.name
+
+
+def _capped(finding: Finding, why: str) -> Finding:
+    text = f"Not quarantined, because {why}. {finding.message}"
+    return finding._replace(state=State.SUSPECT, reason=Reason.CAP_REACHED, message=text)

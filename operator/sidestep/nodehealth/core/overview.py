@@ -1,0 +1,73 @@
+"""Conclusions from all NodeHealth records together: what stands in a quarantine's way, and what can go."""
+
+from collections.abc import Collection
+
+from sidestep.evidence.quarantine import describes_present_node
+from sidestep.model.conditions import Condition, condition
+from sidestep.model.nodehealth import NodeHealth, Reason, State
+from sidestep.model.record import some
+from sidestep.model.store import Store
+
+CONDITION = "NodeHealthReady"
+FALLBACK = "Each workload goes on avoiding the nodes on which its own pods fail."
+# The reasons for which a node that may be bad is not quarantined, the most pressing first.
+OBSTACLES = (Reason.PROBE_REFUSED, Reason.CONTROLS_FAILED, Reason.CAP_REACHED, Reason.NO_CONTROLS)
+KEEP_FOR = 30 * 24 * 3600.0
+MAX_WITHOUT_NODE = 2000
+_KEEP_WITHOUT_INCIDENTS = 3600.0
+
+
+def held_back(store: Store) -> dict[Reason, list[NodeHealth]]:
+    """Return, for each obstacle, the records of the nodes and domains that it keeps out of quarantine now."""
+    found: dict[Reason, list[NodeHealth]] = {reason: [] for reason in OBSTACLES}
+    for record in store.node_health:
+        status = record.status
+        ongoing = status.state is State.SUSPECT or status.next_probe_at
+        if status.reason in found and ongoing and describes_present_node(record, store):
+            found[Reason(status.reason)].append(record)
+    return found
+
+
+def readiness(store: Store, *, cannot_store: str = "", cannot_mark: str = "") -> Condition:
+    """Return the policy's condition that says whether bad nodes can be quarantined, and why not."""
+    if NodeHealth in store.unserved:
+        text = "The NodeHealth CRD, or the right to watch it, is missing; apply this release's manifests."
+        return condition(CONDITION, False, "NodeHealthMissing", f"{text} {FALLBACK}")
+    if cannot_store:
+        return condition(
+            CONDITION, False, "Forbidden", f"NodeHealth cannot be written: {cannot_store}. {FALLBACK}"
+        )
+    for reason, records in held_back(store).items():
+        if records:
+            records.sort(key=lambda record: record.name)
+            text = f"{some(record.subject for record in records)}: {records[0].status.message}"
+            return condition(CONDITION, False, reason, f"{text.rstrip('.')}. {FALLBACK}")
+    if cannot_mark:
+        text = f"Nodes cannot be tainted or given conditions; grant the node-marks role: {cannot_mark}"
+        return condition(CONDITION, False, "MarksForbidden", text)
+    return condition(CONDITION, True, "Ready", "Nothing is known to stand in the way of a quarantine.")
+
+
+def outdated(store: Store, active: Collection[str], now: float) -> list[NodeHealth]:
+    """Return the records to delete: those with nothing left to say, and the oldest of departed nodes."""
+    expired, without_node = [], []
+    for record in store.node_health:
+        if record.name in active or record.spec.override_at(now):
+            continue
+        age = now - _last_activity(record)
+        gone = not store.nodes.named("", record.name)
+        if age > (KEEP_FOR if gone and record.status.incidents else _KEEP_WITHOUT_INCIDENTS):
+            if gone or not record.status.incidents:
+                expired.append(record)
+        elif gone:
+            without_node.append(record)
+    without_node.sort(
+        key=lambda record: (bool(record.status.incidents), _last_activity(record)), reverse=True
+    )
+    return [*expired, *without_node[MAX_WITHOUT_NODE:]]
+
+
+def _last_activity(record: NodeHealth) -> float:
+    status = record.status
+    newest = (*(e.at for e in status.evidence[:1]), *(p.at for p in status.probes[:1]))
+    return max(record.created_at, status.since, *newest)

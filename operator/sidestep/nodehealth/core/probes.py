@@ -1,0 +1,190 @@
+"""The kinds of probe, the pod that each one runs, and what that pod's state says about its node."""
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sidestep.evidence.classify import judge
+from sidestep.evidence.quarantine import device_classes_of
+from sidestep.evidence.rules import SILENT
+from sidestep.model import names
+from sidestep.model.event import PodEvent
+from sidestep.model.health_settings import AdminProbe
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import BUILT_IN, EVERY_POD, Reason, Result, Scope
+from sidestep.model.pod import Pod
+from sidestep.model.policy import DEFAULTS, Settings, Verdict
+from sidestep.model.record import Json
+from sidestep.model.store import Store
+
+PRIORITY_CLASS = "sidestep-probe"
+OS_LABEL = "kubernetes.io/os"
+MAX_AT_ONCE = 20
+# A healthy kubelet needs a few seconds to set up a sandbox, however short `stuckAfter` is.
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 5.0, 60.0
+_MAX_DEVICE_PROBES = 4
+# The kubelet looks for the image only after the sandbox is up, on every version.
+_IMAGE_ABSENT = frozenset({"ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "InvalidImageName"})
+
+
+class Probe(NamedTuple):
+    """A kind of probe. `scope` is who is kept away from a node on which it keeps failing."""
+
+    name: str = BUILT_IN
+    scope: Scope = EVERY_POD
+    admin: AdminProbe | None = None
+
+    def timeout(self, settings: Settings) -> float:
+        """Return how long its pod may take once it is on the node."""
+        usual = max(_SHORTEST_TIMEOUT, min(_LONGEST_TIMEOUT, 2 * settings.stuck_after))
+        return self.admin.timeout if self.admin else usual
+
+    def selects(self, node: Node) -> bool:
+        return not self.admin or self.admin.node_selector.items() <= node.labels.items()
+
+
+class Outcome(NamedTuple):
+    result: Result
+    reason: str
+    message: str = ""
+
+
+SANDBOX_PROBE = Probe()
+
+
+def resource_probe(resource: str) -> Probe:
+    return Probe(f"resource:{resource}", Scope(resources=(resource,)))
+
+
+def device_class_probe(device_class: str) -> Probe:
+    return Probe(f"deviceClass:{device_class}", Scope(device_classes=(device_class,)))
+
+
+def admin_probes(settings: Settings) -> list[Probe]:
+    return [
+        Probe(f"probe:{probe.name}", Scope(resources=tuple(sorted(probe.resources))), probe)
+        for probe in settings.node_health.probes
+    ]
+
+
+def probe_named(name: str, settings: Settings) -> Probe | None:
+    """Return the probe that a stored fault names; None for an admin's probe that has left the policy."""
+    kind, _, device = name.partition(":")
+    if kind == "resource":
+        return resource_probe(device)
+    if kind == "deviceClass":
+        return device_class_probe(device)
+    return next((probe for probe in (SANDBOX_PROBE, *admin_probes(settings)) if probe.name == name), None)
+
+
+def device_probes(pod: Pod, store: Store) -> list[Probe]:
+    """Return a probe for each extended resource and DRA class that the pod asks for."""
+    probes = [resource_probe(name) for name, amount in pod.requests.items() if amount and "/" in name]
+    probes += map(device_class_probe, sorted(device_classes_of(pod, store) or ()))
+    return probes[:_MAX_DEVICE_PROBES]
+
+
+def probe_pod(probe: Probe, node: Node, settings: Settings, metadata: Json, *, priority_class: bool) -> Json:
+    """Return the probe's pod for this node.
+
+    The scheduler places it, because a kubelet that is merely full rejects a pod that has a `nodeName`.
+    """
+    template = copy.deepcopy(probe.admin.template) if probe.admin else {"spec": _imageless(node, settings)}
+    spec, own = template["spec"], template.get("metadata") or {}
+    resources = spec["containers"][0].setdefault("resources", {})
+    counts = probe.admin.resources if probe.admin else dict.fromkeys(probe.scope.resources, "1")
+    for name, count in counts.items():
+        if not any(name in (c.get("resources") or {}).get("limits", ()) for c in spec["containers"]):
+            resources.setdefault("limits", {})[name] = count
+    if probe.scope.device_classes:
+        spec["resourceClaims"] = [{"name": "device", "resourceClaimName": metadata["name"]}]
+        resources["claims"] = [{"name": "device"}]
+    for field in ("nodeName", "priority", "priorityClassName", "preemptionPolicy", "schedulingGates"):
+        spec.pop(field, None)
+    if priority_class:
+        spec["priorityClassName"] = PRIORITY_CLASS
+    if os := node.labels.get(OS_LABEL):
+        spec["nodeSelector"] = {OS_LABEL: os}
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
+    spec.update(
+        affinity={
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        },
+        tolerations=[{"operator": "Exists"}],
+        restartPolicy="Never",
+        automountServiceAccountToken=False,
+        enableServiceLinks=False,
+        terminationGracePeriodSeconds=1,
+        # Should its maker die, the kubelet ends the pod, which frees its IP and its device.
+        activeDeadlineSeconds=math.ceil(probe.timeout(settings)) + 60,
+    )
+    labels = {**own.get("labels", {}), **metadata["labels"], "sidecar.istio.io/inject": "false"}
+    annotations = {
+        **own.get("annotations", {}),
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
+        "linkerd.io/inject": "disabled",
+        names.RESOURCE_CLAIMS: "disabled",
+    }
+    meta = {**metadata, "labels": labels, "annotations": annotations}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}
+
+
+def _imageless(node: Node, settings: Settings) -> Json:
+    """Return a pod spec that meets the `restricted` Pod Security level, and whose image does not exist."""
+    security: Json = {"runAsNonRoot": True}
+    container = {
+        "name": "probe",
+        "image": settings.node_health.probe_image,
+        "imagePullPolicy": "Never",
+        # Zero requests fit any node, and still satisfy a ResourceQuota that insists on requests.
+        "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"cpu": "100m", "memory": "64Mi"}},
+        "securityContext": security,
+    }
+    if node.labels.get(OS_LABEL) == "windows":
+        return {"containers": [container], "os": {"name": "windows"}}
+    security.update(
+        allowPrivilegeEscalation=False,
+        capabilities={"drop": ["ALL"]},
+        seccompProfile={"type": "RuntimeDefault"},
+    )
+    return {"containers": [container]}
+
+
+def probe_claim(probe: Probe, pod: Json, api_version: str) -> Json:
+    """Return the ResourceClaim of a DRA probe. The pod owns it, so that Kubernetes deletes both together."""
+    meta, wanted = pod["metadata"], {"deviceClassName": probe.scope.device_classes[0]}
+    request = {"name": "device", **(wanted if api_version.endswith("/v1beta1") else {"exactly": wanted})}
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": meta["name"], "uid": meta["uid"], "controller": True}
+    return {
+        "apiVersion": api_version,
+        "kind": "ResourceClaim",
+        "metadata": {"name": meta["name"], "namespace": meta["namespace"], "ownerReferences": [owner]},
+        "spec": {"devices": {"requests": [request]}},
+    }
+
+
+def outcome_of(probe: Probe, pod: Pod, events: Iterable[PodEvent]) -> Outcome | None:
+    """Return what a probe's bound pod shows, or None while it shows nothing yet. The pod is not exempt."""
+    if probe.admin and pod.phase == "Succeeded":
+        return Outcome(Result.PASSED, Reason.PROBE_PASSED, "it exited 0")
+    sandbox = pod.has_sandbox or pod.started_at or any(t.reason in _IMAGE_ABSENT for t in pod.troubles)
+    if sandbox and not probe.admin:
+        return Outcome(Result.PASSED, Reason.PROBE_PASSED, "its sandbox came up")
+    if pod.deleted_at:
+        return Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, "someone else deleted the probe pod")
+    evidence = judge(pod, events, DEFAULTS)
+    if evidence and not evidence.blames and (pod.finished or pod.troubles):
+        return Outcome(
+            Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, f"{evidence.reason}: {evidence.message}"
+        )
+    if evidence and evidence.verdict is Verdict.AVOID and evidence.rule != SILENT:
+        return Outcome(Result.FAILED, evidence.reason, evidence.message)
+    if pod.phase == "Failed":
+        ended = next((trouble for trouble in pod.troubles if trouble.exit_code), None)
+        if ended:
+            return Outcome(
+                Result.FAILED, ended.reason or "Error", ended.message or f"exit code {ended.exit_code}"
+            )
+        return Outcome(Result.FAILED, pod.reason or "Error", pod.message)
+    return None

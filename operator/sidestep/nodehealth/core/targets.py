@@ -1,0 +1,73 @@
+"""Which nodes may be probed, and which of them could run a given probe."""
+
+from sidestep.model.node import Node
+from sidestep.model.store import Store
+from sidestep.nodehealth.core.probes import Probe, admin_probes
+
+_START_UP_TAINTS = (
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+    "node.kubernetes.io/network-unavailable",
+    "node.cloudprovider.kubernetes.io/uninitialized",
+    "node.cluster.x-k8s.io/uninitialized",
+    "karpenter.sh/unregistered",
+    "startup-taint.cluster-autoscaler.kubernetes.io/",
+    "ignore-taint.cluster-autoscaler.kubernetes.io/",
+    "readiness.k8s.io/",
+)
+# Cilium and several CSI drivers end their start-up taints with this.
+_AGENT_NOT_READY = "/agent-not-ready"
+_DELETION_TAINTS = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "node.kubernetes.io/out-of-service",
+    "node.cloudprovider.kubernetes.io/shutdown",
+)
+
+
+def why_not_probed(node: Node, store: Store, *, even_cordoned: bool = False) -> str:
+    """Return why a probe on this node would prove nothing or do harm; empty if it may be probed."""
+    keys = [taint.key for taint in node.taints]
+    if not node.ready:
+        return "it is not Ready"
+    if node.deleting or any(key in _DELETION_TAINTS for key in keys):
+        return "it is being deleted"
+    for key in keys:
+        if key.startswith(_START_UP_TAINTS) or key.endswith(_AGENT_NOT_READY):
+            return f"it still has the start-up taint {key}"
+    if node.cordoned and not even_cordoned:
+        return "it is cordoned"
+    if _is_virtual(node):
+        selecting = (p for p in admin_probes(store.defaults) if p.admin and p.admin.node_selector)
+        if not any(probe.selects(node) for probe in selecting):
+            return "it is a virtual node, where each pod costs money"
+    return ""
+
+
+def _is_virtual(node: Node) -> bool:
+    return (
+        node.labels.get("type") == "virtual-kubelet"
+        or node.labels.get("eks.amazonaws.com/compute-type") == "fargate"
+        or any(taint.key == "virtual-kubelet.io/provider" for taint in node.taints)
+    )
+
+
+def could_run(probe: Probe, node: Node, store: Store) -> bool:
+    """Check that the probe is meant for this node, and that the node has devices of the kind it asks for.
+
+    Only the scheduler can tell whether a DRA device is of a class, so any such device is taken to be.
+    """
+    has_dra = bool(store.slices_by_node[node.name])
+    return (
+        probe.selects(node)
+        and all(node.allocatable.get(name) or has_dra for name in probe.scope.resources)
+        and (has_dra or not probe.scope.device_classes)
+    )
+
+
+def may_be_scaled_down(node: Node, store: Store) -> bool:
+    """Check whether the node is empty and an autoscaler might remove it, which a new pod would put off."""
+    if not (node.unneeded or "karpenter.sh/nodepool" in node.labels):
+        return False
+    return all(pod.exempt for pod in store.pods_on_node[node.name])

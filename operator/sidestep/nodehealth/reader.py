@@ -1,0 +1,328 @@
+"""Runs probe pods and reads their results, for the operator and for `sidestep probe` alike.
+
+It watches the probes' namespace itself, so it needs neither the Store nor any of Sidestep's CRDs.
+"""
+
+import asyncio
+import contextlib
+import math
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from sidestep.kube.client import ApiError, Client
+from sidestep.kube.resources import EVENTS, NODE_HEALTHS, PODS, Resource
+from sidestep.kube.sources import Source
+from sidestep.model.errors import SidestepError
+from sidestep.model.event import PodEvent, parse_event
+from sidestep.model.names import PREFIX, PROBE_LABEL
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import NodeHealth, Reason, Result, parse_node_health
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.policy import Settings
+from sidestep.model.quantity import ONE
+from sidestep.model.record import Json
+from sidestep.model.requests import total
+from sidestep.nodehealth.core.probes import (
+    MAX_AT_ONCE,
+    PRIORITY_CLASS,
+    Outcome,
+    Probe,
+    outcome_of,
+    probe_claim,
+    probe_pod,
+)
+from sidestep.scheduling.eligibility import slots
+
+# Optional, so that the operator runs without it in the middle of an upgrade.
+NODE_HEALTH = Source(NODE_HEALTHS, NodeHealth, parse_node_health, optional=True)
+# Tells one runner's pods from another's.
+_RUN_LABEL = f"{PREFIX}probe-run"
+_SCHEDULING_TIMEOUT = 20.0
+# A probe with a DRA claim is unschedulable until that claim exists, and the last probe's has gone.
+_CLAIM_TIMEOUT = 5.0
+_DELETION_TIMEOUT = 10.0
+_RETRY_PRIORITY_CLASS = 60.0
+
+
+class Writes(Protocol):
+    """The two writes that a probe needs. The operator sends them through its Writer."""
+
+    async def create(self, resource: Resource, body: Json) -> Json: ...
+
+    async def delete(self, pod: Pod, grace_period: int) -> None: ...
+
+
+class DirectWrites:
+    """Writes with the client's own rights, for a command."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def create(self, resource: Resource, body: Json) -> Json:
+        return await self._client.create(resource, body)
+
+    async def delete(self, pod: Pod, grace_period: int) -> None:
+        options = {"gracePeriodSeconds": grace_period, "preconditions": {"uid": pod.uid}}
+        await self._client.delete(PODS, pod.namespace, pod.name, options)
+
+
+@dataclass
+class _Watched:
+    """What the watches have shown of one probe pod."""
+
+    pod: Pod | None = None
+    events: dict[str, PodEvent] = field(default_factory=dict)
+    gone: bool = False
+    # Why nothing more will be heard of it.
+    interruption: str = ""
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def update(self, body: Json) -> None:
+        pod = replace(parse_pod(body), exempt="")
+        if self.pod is None or pod.version > self.pod.version:
+            self.pod = pod
+
+    async def wait(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.changed.wait()
+        self.changed.clear()
+
+
+class ProbeRunner:
+    """Runs one probe at a time on a node, and 20 in all. Leaving its `async with` deletes its pods.
+
+    `maker` is "operator" or "command", the value of the label by which leftovers are found.
+    """
+
+    def __init__(self, client: Client, writes: Writes, namespace: str, maker: str) -> None:
+        # Whether a pod of this runner may exist that no running probe will delete.
+        self.may_have_leftovers = False
+        self._client = client
+        self._clock = client.clock
+        self._writes = writes
+        self._namespace = namespace
+        self._labels = {PROBE_LABEL: maker, _RUN_LABEL: secrets.token_hex(6)}
+        self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+        # By node, the task of its newest probe; by pod name, the probes that are running.
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._watched: dict[str, _Watched] = {}
+        self._watches: dict[Resource, asyncio.Task[None]] = {}
+        self._opening = asyncio.Lock()
+        self._no_priority_class_until = -math.inf
+        self._closing = False
+
+    async def __aenter__(self) -> "ProbeRunner":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # The probes are not cancelled: a pod whose creation is cut short would be left behind.
+        self._closing = True
+        self._interrupt("probing has stopped")
+        try:
+            if self._tasks:
+                await asyncio.wait(self._tasks.values())
+            if self.may_have_leftovers:
+                with contextlib.suppress(SidestepError):
+                    await self.sweep(lambda pod: False)
+        finally:
+            for task in (*self._watches.values(), *self._tasks.values()):
+                task.cancel()
+
+    def start(self, probe: Probe, node: Node, settings: Settings) -> asyncio.Future[Outcome]:
+        """Start a probe, and return its future outcome. Its pod is deleted just after that is known."""
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._run(probe, node, settings, outcome, self._tasks.get(node.name)))
+        self._tasks[node.name] = task
+        task.add_done_callback(lambda _: self._tasks.get(node.name) is task and self._tasks.pop(node.name))
+        return outcome
+
+    async def sweep(self, abandoned: Callable[[Pod], bool]) -> None:
+        """Delete this runner's leftovers, and the `abandoned` pods of other runners with the same maker."""
+        self.may_have_leftovers = False
+        try:
+            selector = f"{PROBE_LABEL}={self._labels[PROBE_LABEL]}"
+            for pod in map(parse_pod, await self._client.items(PODS, self._namespace, labels=selector)):
+                own = pod.labels.get(_RUN_LABEL) == self._labels[_RUN_LABEL]
+                if pod.name not in self._watched and (own or abandoned(pod)):
+                    await self._writes.delete(pod, 0)
+        except SidestepError:
+            self.may_have_leftovers = True
+            raise
+
+    async def _run(
+        self,
+        probe: Probe,
+        node: Node,
+        settings: Settings,
+        outcome: asyncio.Future[Outcome],
+        previous: asyncio.Task[None] | None,
+    ) -> None:
+        if previous:
+            await asyncio.wait([previous])
+        async with self._slots:
+            name, watched = f"sidestep-probe-{secrets.token_hex(6)}", _Watched()
+            self._watched[name] = watched
+            try:
+                result = await self._probe(probe, node, settings, name, watched)
+            except Exception as error:  # Whatever went wrong, the caller gets an answer and the pod goes.
+                refused = isinstance(error, ApiError) and error.status in (400, 403, 404, 422)
+                self.may_have_leftovers |= not refused
+                reason = Reason.PROBE_REFUSED if refused else Reason.PROBE_INTERRUPTED
+                result = Outcome(Result.INCONCLUSIVE, reason, str(error))
+            if not outcome.done():
+                outcome.set_result(result)
+            try:
+                await self._delete(probe, watched)
+            except SidestepError:
+                self.may_have_leftovers = True
+            finally:
+                del self._watched[name]
+
+    async def _probe(
+        self, probe: Probe, node: Node, settings: Settings, name: str, watched: _Watched
+    ) -> Outcome:
+        if self._closing:
+            return Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, "probing has stopped")
+        await self._open_watches()
+        metadata = {"name": name, "namespace": self._namespace, "labels": self._labels}
+        created = await self._create(
+            lambda low: probe_pod(probe, node, settings, metadata, priority_class=low), node
+        )
+        if created is None:
+            text = (
+                f"the node has no room, and without the PriorityClass {PRIORITY_CLASS} it could preempt a pod"
+            )
+            return Outcome(Result.INCONCLUSIVE, Reason.PROBE_UNSCHEDULABLE, text)
+        watched.update(created)
+        if probe.scope.device_classes:
+            if not (claims := await self._client.find_dra("ResourceClaim")):
+                return Outcome(Result.INCONCLUSIVE, Reason.PROBE_REFUSED, "the cluster serves no DRA")
+            await self._writes.create(claims, probe_claim(probe, created, claims.api_version))
+        return await self._await_binding(probe, watched) or await self._await_kubelet(
+            probe, settings, watched
+        )
+
+    async def _create(self, body: Callable[[bool], Json], node: Node) -> Json | None:
+        """Create the pod with our PriorityClass if that exists. If not, return None where it has no room."""
+        if self._clock.monotonic() >= self._no_priority_class_until:
+            try:
+                return await self._writes.create(PODS, body(True))
+            except ApiError as error:
+                if error.status != 403 or f"no PriorityClass with name {PRIORITY_CLASS}" not in str(error):
+                    raise
+                self._no_priority_class_until = self._clock.monotonic() + _RETRY_PRIORITY_CLASS
+        plain = body(False)
+        # The dry run shows its requests as admission leaves them.
+        admitted = await self._client.request(
+            "POST", PODS.path(self._namespace), plain, params={"dryRun": "All"}
+        )
+        fields = f"spec.nodeName={node.name},status.phase!=Succeeded,status.phase!=Failed"
+        pods = [parse_pod(item) for item in await self._client.items(PODS, fields=fields)]
+        held = {**total(pod.requests for pod in pods), "pods": len(pods) * ONE}
+        return (
+            await self._writes.create(PODS, plain)
+            if slots(parse_pod(admitted).requests, node, held)
+            else None
+        )
+
+    async def _await_binding(self, probe: Probe, watched: _Watched) -> Outcome | None:
+        """Return None once the pod is on its node."""
+        began = self._clock.monotonic()
+        while (pod := watched.pod) and not pod.node:
+            limit = _SCHEDULING_TIMEOUT
+            if pod.unscheduled and not pod.gates:
+                limit = _CLAIM_TIMEOUT if probe.scope.device_classes else 0.0
+            if watched.interruption:
+                return Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, watched.interruption)
+            if (left := began + limit - self._clock.monotonic()) <= 0:
+                why = pod.unscheduled.message if pod.unscheduled else "the scheduler has not placed it"
+                return Outcome(Result.INCONCLUSIVE, Reason.PROBE_UNSCHEDULABLE, why)
+            await watched.wait(left)
+        return None
+
+    async def _await_kubelet(self, probe: Probe, settings: Settings, watched: _Watched) -> Outcome:
+        timeout = probe.timeout(settings)
+        deadline, checked = self._clock.monotonic() + timeout, False
+        while pod := watched.pod:
+            if outcome := outcome_of(probe, pod, watched.events.values()):
+                return outcome
+            if watched.interruption:
+                return Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, watched.interruption)
+            if checked:
+                break
+            if (left := deadline - self._clock.monotonic()) > 0:
+                await watched.wait(left)
+            else:
+                # A watch can stall without an error, and our own blindness is not the node's silence.
+                watched.update(
+                    await self._client.request("GET", PODS.path(pod.namespace, pod.name), timeout=5)
+                )
+                checked = True
+        waiting = next((f": {t.reason}: {t.message}" for t in (pod.troubles if pod else ())), "")
+        what = "it had not exited" if probe.admin else "its sandbox was not up"
+        return Outcome(Result.FAILED, Reason.PROBE_TIMED_OUT, f"{what} after {timeout:g} s{waiting}")
+
+    async def _delete(self, probe: Probe, watched: _Watched) -> None:
+        """Delete the pod. One that may hold a device or run a program first gets time to let go of it."""
+        if (pod := watched.pod) is None or watched.gone:
+            return
+        if (
+            pod.taken_up
+            and not pod.finished
+            and (probe.admin or not probe.scope.every_pod)
+            and not self._closing
+        ):
+            await self._writes.delete(pod, 1)
+            deadline = self._clock.monotonic() + _DELETION_TIMEOUT
+            while not watched.interruption and (left := deadline - self._clock.monotonic()) > 0:
+                await watched.wait(left)
+        if not watched.gone:
+            await self._writes.delete(pod, 0)
+
+    async def _open_watches(self) -> None:
+        async with self._opening:
+            for resource, fields in ((PODS, ""), (EVENTS, "involvedObject.kind=Pod,type=Warning")):
+                if resource not in self._watches:
+                    page = await self._client.request(
+                        "GET", resource.path(self._namespace), params={"limit": "1"}
+                    )
+                    version = page["metadata"]["resourceVersion"]
+                    self._watches[resource] = asyncio.create_task(self._watch(resource, fields, version))
+
+    async def _watch(self, resource: Resource, fields: str, version: str) -> None:
+        """Follow a resource for as long as probes run. A gap ends them all as inconclusive."""
+        try:
+            while self._watched:
+                async with self._client.watch(resource, self._namespace, version, fields=fields) as events:
+                    async for event in events:
+                        if event["type"] == "ERROR":
+                            raise ApiError(0, str(event["object"].get("message")))
+                        version = event["object"]["metadata"]["resourceVersion"]
+                        self._on_event(event["type"], resource, event["object"])
+                await self._clock.sleep(0.1)
+        except Exception as error:
+            self._interrupt(f"the watch of {resource} in {self._namespace} failed: {error}")
+        finally:
+            del self._watches[resource]
+
+    def _on_event(self, kind: str, resource: Resource, body: Json) -> None:
+        about = body["metadata"] if resource == PODS else body.get("involvedObject") or {}
+        if (watched := self._watched.get(about.get("name", ""))) is None:
+            return
+        if resource == PODS:
+            watched.update(body)
+            if kind == "DELETED":
+                watched.gone, watched.interruption = True, "someone else deleted the probe pod"
+        elif event := parse_event(body):
+            watched.events[event.uid] = event
+        watched.changed.set()
+
+    def _interrupt(self, why: str) -> None:
+        for watched in self._watched.values():
+            watched.interruption = watched.interruption or why
+            watched.changed.set()
