@@ -39,7 +39,7 @@ spec:
                     description: One admitted create or update.
                     required: [kind, name, uid, generation, state, admittedAt, expiresAt, demand]
                     properties:
-                      kind: {type: string, description: The workload's kind.}
+                      kind: {type: string, description: "The workload's kind. Volcano's Job, and kinds that a policy describes, are written Kind.group."}
                       name: {type: string, description: The workload's name.}
                       uid: {type: string, description: The UID that it was admitted with.}
                       generation: {type: integer, description: The generation that it was admitted with.}

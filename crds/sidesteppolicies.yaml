@@ -258,6 +258,61 @@ spec:
                       description: How long Kubernetes gets to put a claim right by itself.
                       x-kubernetes-validations: *duration
                     releaseIdle: {type: boolean, default: false, description: Whether to deallocate claims that nobody has reserved.}
+                quota:
+                  type: object
+                  description: Checking workloads whole against ResourceQuota. Read from default only.
+                  properties:
+                    kinds:
+                      type: array
+                      maxItems: 32
+                      description: More workload kinds. Each also needs a webhook rule and the right to get it. Paths are field names joined by dots.
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys: [apiVersion, kind]
+                      items:
+                        type: object
+                        required: [apiVersion, kind, resource, podSets]
+                        properties:
+                          apiVersion:
+                            type: string
+                            maxLength: 317
+                            pattern: '^[a-z0-9-]+([.][a-z0-9-]+)+/[a-z0-9]+$'
+                            description: The custom resource's group and version.
+                          kind: {type: string, maxLength: 63, pattern: '^[A-Za-z][A-Za-z0-9]*$', description: Its kind.}
+                          resource: {type: string, maxLength: 63, pattern: '^[a-z][a-z0-9-]*$', description: Its plural name in the API.}
+                          podSets:
+                            type: array
+                            minItems: 1
+                            maxItems: 16
+                            description: Its pod templates, and how many pods are made from each.
+                            items:
+                              type: object
+                              required: [template]
+                              properties:
+                                forEach:
+                                  {type: string, maxLength: 256, pattern: '^[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*$', description: The path of a list or map with one pod set in each item. The other paths then start at the item.}
+                                template:
+                                  {type: string, maxLength: 256, pattern: '^[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*$', description: The path of the pod template.}
+                                counts:
+                                  type: array
+                                  maxItems: 4
+                                  items: {type: string, maxLength: 256, pattern: '^[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*$'}
+                                  description: The paths of numbers whose product is the number of pods. With none there is one pod.
+                                defaultCount: {type: integer, minimum: 0, maximum: 1, default: 1, description: What a count is if the workload leaves it out.}
+                          suspend:
+                            {type: string, maxLength: 256, pattern: '^[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*$', description: The path of a field that is true while it has no pods.}
+                          finished:
+                            type: object
+                            description: How its status shows that it will create no more pods.
+                            properties:
+                              conditions: {type: array, maxItems: 16, items: {type: string}, description: "Types of conditions, any of which is True."}
+                              field:
+                                {type: string, maxLength: 256, pattern: '^[A-Za-z0-9_-]+([.][A-Za-z0-9_-]+)*$', description: The path of a field such as status.phase.}
+                              values: {type: array, maxItems: 16, items: {type: string}, description: The values of that field that mean finished.}
+                          podLabel:
+                            type: string
+                            maxLength: 317
+                            pattern: '^([a-z0-9.-]+/)?[A-Za-z0-9_.-]+$'
+                            description: A label that holds the workload's name on its pods. Needed unless the workload is their direct owner.
             status:
               type: object
               description: What Sidestep made of the spec.

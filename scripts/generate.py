@@ -11,6 +11,8 @@ from scripts import ROOT, dashboard, manifests, reference
 
 # Nothing but generated files lives in these, so any other file there is left over.
 OWNED = ("manifests/base", "manifests/components", "docs/reference")
+# The exceptions, which are written by hand.
+HAND_WRITTEN = {"docs/reference/quota.md"}
 
 
 def derived() -> dict[str, str]:
@@ -30,7 +32,7 @@ def differences(files: dict[str, str], root: Path = ROOT) -> dict[str, str]:
         str(p.relative_to(root)) for folder in OWNED for p in (root / folder).rglob("*") if p.is_file()
     }
     found = {}
-    for name in sorted(present | files.keys()):
+    for name in sorted((present - HAND_WRITTEN) | files.keys()):
         old = (root / name).read_text() if (root / name).exists() else ""
         lines = difflib.unified_diff(
             old.splitlines(), files.get(name, "").splitlines(), name, name, lineterm=""

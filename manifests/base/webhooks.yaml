@@ -4,6 +4,7 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: sidestep
   labels: {app.kubernetes.io/name: sidestep}
+  annotations: {admissions.enforcer/disabled: 'true'}
 webhooks:
 - name: steer.sidestep.dev
   clientConfig:
@@ -29,6 +30,7 @@ kind: ValidatingWebhookConfiguration
 metadata:
   name: sidestep
   labels: {app.kubernetes.io/name: sidestep}
+  annotations: {admissions.enforcer/disabled: 'true'}
 webhooks:
 - name: quota.sidestep.dev
   clientConfig:
@@ -54,4 +56,36 @@ webhooks:
   - apiGroups: [sparkoperator.k8s.io]
     apiVersions: [v1beta2]
     resources: [sparkapplications, scheduledsparkapplications]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [jobset.x-k8s.io]
+    apiVersions: [v1alpha2]
+    resources: [jobsets]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    apiVersions: [v1]
+    resources: [leaderworkersets, leaderworkersets/scale]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [kubeflow.org]
+    apiVersions: [v1]
+    resources: [pytorchjobs, tfjobs]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [kubeflow.org]
+    apiVersions: [v2beta1]
+    resources: [mpijobs]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [trainer.kubeflow.org]
+    apiVersions: [v1alpha1]
+    resources: [trainjobs]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [ray.io]
+    apiVersions: [v1]
+    resources: [rayclusters, rayjobs]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [batch.volcano.sh]
+    apiVersions: [v1alpha1]
+    resources: [jobs]
+    operations: [CREATE, UPDATE]
+  - apiGroups: [argoproj.io]
+    apiVersions: [v1alpha1]
+    resources: [rollouts, rollouts/scale]
     operations: [CREATE, UPDATE]

@@ -25,6 +25,9 @@ webhooks:
   port: 9443
   # Namespaces that the webhooks never see, besides kube-system and Sidestep's own.
   excludeNamespaces: []
+  # The kinds that the policy `default` describes in quota.kinds, each as
+  # {apiVersion: apps.kruise.io/v1alpha1, resource: clonesets}. Adds their webhook rule and the right to get them.
+  quotaKinds: []
 
 certManager:
   # Let cert-manager issue the certificate and inject caBundle.

@@ -18,8 +18,10 @@ subjects: [{kind: ServiceAccount, name: sidestep, namespace: {{ .Release.Namespa
 name: sidestep
 labels:
   {{ include "sidestep.labels" . }}
-{{- if .Values.certManager.enabled }}
 annotations:
+  # Without this, AKS rewrites the namespace selector.
+  admissions.enforcer/disabled: "true"
+{{- if .Values.certManager.enabled }}
   cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/sidestep
 {{- end }}
 {{- end }}

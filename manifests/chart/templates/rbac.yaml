@@ -17,10 +17,21 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
-  - {apiGroups: [""], resources: [replicationcontrollers], verbs: [get]}
+  - {apiGroups: [""], resources: [replicationcontrollers, podtemplates], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get]}
   - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications, scheduledsparkapplications], verbs: [get]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs, tfjobs, mpijobs], verbs: [get]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs, trainingruntimes, clustertrainingruntimes], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
+  - {apiGroups: [argoproj.io], resources: [rollouts, workflows, cronworkflows], verbs: [get]}
+  - {apiGroups: [tekton.dev], resources: [taskruns, pipelineruns, customruns], verbs: [get]}
+  {{- range .Values.webhooks.quotaKinds }}
+  - {apiGroups: [{{ dir .apiVersion | quote }}], resources: [{{ .resource | quote }}], verbs: [get]}
+  {{- end }}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}

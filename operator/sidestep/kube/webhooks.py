@@ -19,6 +19,24 @@ PROBE, PROBE_ANSWER = "sidestep.dev/probe", "answered"
 # If the operator watches only some namespaces, its answer names them in this annotation.
 PROBE_SCOPE = "sidestep.dev/probe-scope"
 NAME_LABEL = "kubernetes.io/metadata.name"
+# Without this, AKS rewrites the namespace selector of every webhook.
+ANNOTATIONS = {"admissions.enforcer/disabled": "true"}
+
+# The workloads that the quota webhook is called for. A rule may name a CRD that is not installed.
+_APPS = ["deployments", "statefulsets", "replicasets"]
+_QUOTA_RESOURCES = (
+    ("apps", "v1", [*_APPS, *(f"{plural}/scale" for plural in _APPS)]),
+    ("batch", "v1", ["jobs", "cronjobs"]),
+    ("sparkoperator.k8s.io", "v1beta2", ["sparkapplications", "scheduledsparkapplications"]),
+    ("jobset.x-k8s.io", "v1alpha2", ["jobsets"]),
+    ("leaderworkerset.x-k8s.io", "v1", ["leaderworkersets", "leaderworkersets/scale"]),
+    ("kubeflow.org", "v1", ["pytorchjobs", "tfjobs"]),
+    ("kubeflow.org", "v2beta1", ["mpijobs"]),
+    ("trainer.kubeflow.org", "v1alpha1", ["trainjobs"]),
+    ("ray.io", "v1", ["rayclusters", "rayjobs"]),
+    ("batch.volcano.sh", "v1alpha1", ["jobs"]),
+    ("argoproj.io", "v1alpha1", ["rollouts", "rollouts/scale"]),
+)
 
 # The namespace selector of each webhook in a configuration.
 Scope = tuple[tuple[Requirement, ...], ...]
@@ -42,7 +60,6 @@ def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
         "timeoutSeconds": TIMEOUT_SECONDS,
         "namespaceSelector": {"matchExpressions": [excluded]},
     }
-    scalable = ["deployments", "statefulsets", "replicasets"]
     steer = {
         "name": "steer.sidestep.dev",
         "sideEffects": "None",
@@ -50,17 +67,10 @@ def definitions(own_namespace: str) -> dict[Resource, tuple[str, Json]]:
         "reinvocationPolicy": "IfNeeded",
         "rules": [_rule("", "v1", ["pods"], ["CREATE"])],
     }
-    writes = ["CREATE", "UPDATE"]
     quota = {
         "name": "quota.sidestep.dev",
         "sideEffects": "NoneOnDryRun",
-        "rules": [
-            _rule("apps", "v1", [*scalable, *(f"{plural}/scale" for plural in scalable)], writes),
-            _rule("batch", "v1", ["jobs", "cronjobs"], writes),
-            _rule(
-                "sparkoperator.k8s.io", "v1beta2", ["sparkapplications", "scheduledsparkapplications"], writes
-            ),
-        ],
+        "rules": [_rule(*resources, ["CREATE", "UPDATE"]) for resources in _QUOTA_RESOURCES],
     }
     return {
         MUTATING_WEBHOOKS: (STEER_PATH, common | steer),
@@ -79,10 +89,12 @@ async def register(client: Client, own_namespace: str, url: str, bundle: bytes) 
         webhooks = [{**webhook, "clientConfig": target}]
         current = await client.get(resource, "", NAME)
         if current is None:
-            await client.create(resource, {"metadata": {"name": NAME}, "webhooks": webhooks})
+            await client.create(
+                resource, {"metadata": {"name": NAME, "annotations": ANNOTATIONS}, "webhooks": webhooks}
+            )
         elif [hook["clientConfig"].get("url") for hook in current.get("webhooks") or ()] != [url + path]:
-            version = {"resourceVersion": current["metadata"]["resourceVersion"]}
-            await client.patch(resource, "", NAME, {"metadata": version, "webhooks": webhooks})
+            meta = {"resourceVersion": current["metadata"]["resourceVersion"], "annotations": ANNOTATIONS}
+            await client.patch(resource, "", NAME, {"metadata": meta, "webhooks": webhooks})
 
 
 async def configurations(client: Client) -> dict[Resource, Json]:

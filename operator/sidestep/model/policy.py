@@ -13,6 +13,7 @@ from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.record import Json, Record, Ref, identity
 from sidestep.model.selectors import Requirement, parse_label_selector
 from sidestep.model.times import parse_duration
+from sidestep.model.workload_kinds import Kinds, parse_kinds
 
 DEFAULT = "default"
 # RE2 matches in time proportional to the message's length times the size of the compiled pattern.
@@ -53,6 +54,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     suspect_after: int = 3
     claims_after: float = 60.0
     release_idle_claims: bool = False
+    # More workload kinds for the quota check.
+    quota_kinds: Kinds = ()
     node_health: HealthSettings = HEALTH_DEFAULTS
     # Whether pods that start and then fail are acted on, or only reported.
     crashes: Mode = Mode.OBSERVE
@@ -135,6 +138,7 @@ def parse_settings(spec: Json) -> Settings:
         suspect_after=spec.get("suspectAfterWorkloads", DEFAULTS.suspect_after),
         claims_after=_duration(claims, "after", DEFAULTS.claims_after),
         release_idle_claims=claims.get("releaseIdle", DEFAULTS.release_idle_claims),
+        quota_kinds=parse_kinds((spec.get("quota") or {}).get("kinds")),
         node_health=parse_health_settings(spec.get("nodeHealth") or {}),
         crashes=_mode({"mode": spec.get("crashes", "Observe")}),
         hung_after=_duration(spec, "hungAfter", DEFAULTS.hung_after),

@@ -5,21 +5,28 @@ charged, so whatever has left the ledger shows in the quotas and pods that are r
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from sidestep.kube import resources
 from sidestep.kube.client import ApiError, Client
 from sidestep.kube.resources import Resource
 from sidestep.kube.sources import Source
+from sidestep.model.device_class import DeviceClass, parse_device_class
 from sidestep.model.names import GROUP
 from sidestep.model.record import Json, Labels
 from sidestep.model.store import Store
-from sidestep.quota.core.adapters.registry import KINDS
+from sidestep.model.workload_kinds import Kinds
+from sidestep.quota.core.adapters.adapter import Adapter
+from sidestep.quota.core.adapters.registry import adapters, find_adapter, reference_of
 from sidestep.quota.core.charges import POD_OBJECTS, is_claim_key, is_volume_key
 from sidestep.quota.core.defaults import (
     Defaults,
     PriorityClass,
+    Reference,
     RuntimeClass,
     defaults_of,
     parse_priority_class,
@@ -34,9 +41,14 @@ from sidestep.quota.core.usage import Key, NamespaceUsage
 QUOTAS = Resource("", "v1", "resourcequotas", "ResourceQuota")
 LIMIT_RANGES = Resource("", "v1", "limitranges", "LimitRange")
 LEDGERS = Resource(GROUP, "v1alpha1", "quotaledgers", "QuotaLedger")
-WORKLOADS = {
-    name: Resource(kind.group, kind.version, f"{name.lower()}s", name) for name, kind in KINDS.items()
-}
+
+
+def resource_of(adapter: Adapter) -> Resource:
+    return Resource(adapter.group, adapter.version, adapter.plural, adapter.kind)
+
+
+# The built-in workload kinds, by `kind_name`.
+WORKLOADS = {adapter.name: resource_of(adapter) for adapter in adapters()}
 
 LEDGER_SOURCE = Source(LEDGERS, Ledger, parse_ledger)
 CLASSES = (
@@ -76,6 +88,12 @@ class QuotaState:
         return defaults_of(store, self.limit_ranges, self.claim_templates)
 
 
+async def device_class_sources(client: Client) -> list[Source]:
+    """Return the source of DeviceClasses, or none on a cluster without DRA."""
+    resource = await client.find_dra("DeviceClass")
+    return [Source(resource, DeviceClass, parse_device_class, optional=True)] if resource else []
+
+
 async def read_ledger(client: Client, namespace: str) -> Ledger:
     body = await client.get(LEDGERS, namespace, NAME)
     return parse_ledger(body) if body else Ledger(namespace=namespace, name=NAME)
@@ -85,13 +103,13 @@ async def read_quotas(client: Client, namespace: str) -> list[Quota]:
     return [parse_quota(body) for body in await client.items(QUOTAS, namespace)]
 
 
-async def read_survey(client: Client, ledger: Ledger) -> QuotaState:
+async def read_survey(client: Client, ledger: Ledger, *, store: Store | None = None) -> QuotaState:
     """Read the ResourceQuotas and pod defaults of the ledger's namespace."""
     namespace = ledger.namespace
     state = QuotaState(
         ledger, *await asyncio.gather(read_quotas(client, namespace), client.items(LIMIT_RANGES, namespace))
     )
-    if state.counts(is_claim_key):
+    if state.counts(state.defaults(store).charges_claims if store else is_claim_key):
         state.claim_templates = await dra_items(client, "ResourceClaimTemplate", namespace)
     return state
 
@@ -101,24 +119,47 @@ async def dra_items(client: Client, kind: str, namespace: str) -> list[Json]:
     return await client.items(resource, namespace) if resource else []
 
 
-async def read_workloads(client: Client, namespace: str, keys: Iterable[Key]) -> dict[Key, Json | None]:
+async def read_workloads(
+    client: Client, namespace: str, keys: Iterable[Key], *, kinds: Kinds = ()
+) -> dict[Key, Json | None]:
     """Get these workloads. One that does not exist is None, and one that cannot be read is left out."""
     found: dict[Key, Json | None] = {}
     limit = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def read(kind: str, name: str) -> None:
-        try:
-            async with limit:
-                found[kind, name] = await client.get(WORKLOADS[kind], namespace, name)
-        except ApiError:
-            return
+        if adapter := find_adapter(kind, kinds):
+            with contextlib.suppress(ApiError):
+                async with limit:
+                    found[kind, name] = await client.get(resource_of(adapter), namespace, name)
 
-    await asyncio.gather(*(read(*key) for key in keys if key[0] in WORKLOADS))
+    await asyncio.gather(*(read(*key) for key in keys))
     return found
 
 
+async def with_references(
+    client: Client, namespace: str, workloads: Iterable[Json | None], defaults: Defaults
+) -> Defaults:
+    """Return `defaults` with the objects that hold these workloads' templates, as far as they can be read."""
+    found = dict(defaults.referenced)
+    limit = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def read(ref: Reference) -> None:
+        resource = Resource(ref.group, ref.version, f"{ref.kind.lower()}s", ref.kind, ref.namespaced)
+        with contextlib.suppress(ApiError):
+            async with limit:
+                found[ref] = await client.get(resource, namespace, ref.name)
+
+    wanted = {ref for body in workloads if body and (ref := reference_of(body)) and ref not in found}
+    await asyncio.gather(*map(read, wanted))
+    return replace(defaults, referenced=found)
+
+
 async def read_census(
-    client: Client, survey: QuotaState, only: Sequence[Labels] | None = None
+    client: Client,
+    survey: QuotaState,
+    only: Sequence[Labels] | None = None,
+    *,
+    defaults: Defaults | None = None,
 ) -> NamespaceUsage:
     """List the pods, and any claims, that are charged to the namespace's quotas.
 
@@ -135,13 +176,19 @@ async def read_census(
             return await client.items(resources.PODS, namespace, labels=selector, fields=fields)
 
     lists = await asyncio.gather(*map(pods, [""] if complete else selectors))
-    claims = await dra_items(client, "ResourceClaim", namespace) if survey.counts(is_claim_key) else []
+    counts_claims = survey.counts(defaults.charges_claims if defaults else is_claim_key)
+    claims = await dra_items(client, "ResourceClaim", namespace) if counts_claims else []
     volumes = await client.items(resources.VOLUME_CLAIMS, namespace) if survey.counts(is_volume_key) else []
     if not complete:
         # `status.used` must now stand for the rest, so it has to be at least as new as these pods.
         survey.quotas = await read_quotas(client, namespace)
     return NamespaceUsage(
-        (pod for found in lists for pod in found), claims, volumes, now=client.clock.now(), complete=complete
+        (pod for found in lists for pod in found),
+        claims,
+        volumes,
+        now=client.clock.now(),
+        complete=complete,
+        defaults=defaults,
     )
 
 
@@ -163,7 +210,15 @@ async def read_books(
         only = [*only, *(entry.ownership.labels for entry in ledger.entries)]
     workloads: Mapping[Key, Json | None]
     workloads, usage = await asyncio.gather(
-        read_workloads(client, ledger.namespace, keys), read_census(client, survey, only)
+        read_workloads(client, ledger.namespace, keys, kinds=defaults.kinds),
+        read_census(client, survey, only, defaults=defaults),
     )
+    defaults = await with_references(client, ledger.namespace, workloads.values(), defaults)
+    # A workload whose template could not be read counts as not read, so that its entry stands.
+    workloads = {
+        key: body
+        for key, body in workloads.items()
+        if not body or reference_of(body) in (None, *defaults.referenced)
+    }
     entries = settle(ledger.entries, workloads, survey.quotas, usage, defaults, client.clock.now())
     return QuotaHeadroom(survey.quotas, entries, usage)

@@ -4,6 +4,9 @@ import json
 
 import yaml
 
+from sidestep.quota.core.charges import volume_charge
+from sidestep.quota.core.fields import Field
+from sidestep.quota.core.ledger import quantities
 from tests.support import build
 from tests.support.kube import eventually
 from tests.support.quota import deployment, quota, set_quota, spark
@@ -105,3 +108,16 @@ def test_the_report(world, kube):
     ]
     (item,) = yaml.safe_load(world.cli("quota", "-A", "-l", "tier=free", "-o", "yaml").stdout)["items"]
     assert (item["name"], item["scopes"]) == ("idle", ["BestEffort"])
+
+
+def test_a_volume_claims_allocated_size_is_charged_as_the_quota_controller_charges_it(kube):
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    kube.create({"kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": spec})
+    status = {"status": {"allocatedResources": {"storage": "5Gi"}}}
+    claim = kube.patch("PersistentVolumeClaim", "data", status, sub="status")
+    set_quota(kube, {"requests.storage": "9Gi"})
+
+    ours = quantities(volume_charge(Field(claim)))["requests.storage"]
+
+    assert ours == "5Gi"
+    eventually(lambda: kube.get("ResourceQuota", "team")["status"]["used"] == {"requests.storage": ours})

@@ -84,3 +84,14 @@ def test_the_check_finds_stale_missing_and_leftover_files(tmp_path):
         "manifests/base/leftover",
         "docs/missing",
     }
+
+
+def test_a_described_quota_kind_gets_its_webhook_rule_and_its_right():
+    kind = "webhooks.quotaKinds[0]"
+    chart = from_helm(f"{kind}.apiVersion=apps.kruise.io/v1alpha1", f"{kind}.resource=clonesets")
+    rule = {"apiGroups": ["apps.kruise.io"], "resources": ["clonesets"]}
+    (hook,) = chart["ValidatingWebhookConfiguration", "sidestep"]["webhooks"]
+    assert hook["rules"][-1] == rule | {"apiVersions": ["v1alpha1"], "operations": ["CREATE", "UPDATE"]}
+    assert rule | {"verbs": ["get"]} in chart["ClusterRole", "sidestep"]["rules"]
+    for resource in webhooks.CONFIGURATIONS:
+        assert chart[resource.kind, "sidestep"]["metadata"]["annotations"] == webhooks.ANNOTATIONS

@@ -6,20 +6,42 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sidestep.kube.resources import DRA_GROUP
+from sidestep.model.errors import SidestepError
+from sidestep.model.names import GROUP
+from sidestep.model.policy import DEFAULT
 from sidestep.model.record import Json
+from sidestep.model.workload_kinds import Kinds, parse_kinds
 from sidestep.quota.commands.manifests import Manifest
-from sidestep.quota.core.adapters.registry import KINDS, demand_of, exemption
-from sidestep.quota.core.defaults import Defaults, container_defaults, template_charge
-from sidestep.quota.core.fields import Field
+from sidestep.quota.core.adapters.registry import (
+    KINDS,
+    demand_of,
+    exemption,
+    find_adapter,
+    kind_name,
+    kind_of,
+    reference_of,
+)
+from sidestep.quota.core.defaults import Defaults, Reference, container_defaults, template_charge
+from sidestep.quota.core.fields import Field, FieldError
 from sidestep.quota.core.quotas import Quota, parse_quota
+from sidestep.quota.core.usage import Key
 
 _UNJUDGED = (("", "Pod"), ("", "ReplicationController"), ("apps", "DaemonSet"), ("", "PersistentVolumeClaim"))
 _FROM_THE_CLUSTER = (
     ("node.k8s.io", "RuntimeClass"),
     ("scheduling.k8s.io", "PriorityClass"),
     ("storage.k8s.io", "StorageClass"),
+    (DRA_GROUP, "DeviceClass"),
 )
-# The rest of what the workloads' API groups serve.
+# These hold a pod template for other objects to use, and create no pods.
+_ONLY_TEMPLATES = (
+    ("", "PodTemplate"),
+    ("trainer.kubeflow.org", "TrainingRuntime"),
+    ("trainer.kubeflow.org", "ClusterTrainingRuntime"),
+)
+# The API groups whose every kind is known, so that any other is a misspelling, and their kinds that are
+# not workloads.
+_CLOSED_GROUPS = ("apps", "batch", "sparkoperator.k8s.io")
 _OTHER_SIBLINGS = ("DaemonSet", "ControllerRevision", "SparkConnect")
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
@@ -32,31 +54,59 @@ class Submission:
     quotas: dict[str, Quota] = field(default_factory=dict)
     limit_ranges: dict[str, Json] = field(default_factory=dict)
     claim_templates: dict[str, Json] = field(default_factory=dict)
+    # The `minReplicas` and `maxReplicas` of each workload that has a HorizontalPodAutoscaler.
+    autoscalers: dict[Key, tuple[int, int]] = field(default_factory=dict, kw_only=True)
+    # The objects in the files that workloads take their pod templates from.
+    referenced: dict[Reference, Json] = field(default_factory=dict, kw_only=True)
+
+
+def described_kinds(manifests: Iterable[Manifest]) -> Kinds | None:
+    """Return the kinds that the policy `default` in the files describes, or None if it is not in them."""
+    kinds = None
+    for manifest in manifests:
+        if manifest.is_a(GROUP, "SidestepPolicy") and manifest.body["metadata"].get("name") == DEFAULT:
+            with manifest.located() as root:
+                given = root["spec"]["quota"]["kinds"]
+                try:
+                    kinds = parse_kinds(given.value)
+                except SidestepError as error:
+                    raise FieldError(given.path, str(error)) from None
+    return kinds
 
 
 def sort_out(
-    manifests: Iterable[Manifest], default_namespace: str, *, insist: bool
+    manifests: Iterable[Manifest],
+    default_namespace: str,
+    *,
+    insist: bool,
+    kinds: Kinds = (),
+    offline: bool = False,
 ) -> tuple[dict[str, Submission], list[str]]:
-    """Returns the submissions by namespace, and notes on what makes pods and is left out.
+    """Return the submissions by namespace, and a note on each object that bears on quota and is left out.
 
     With `insist`, a workload in another namespace than the default is an error, as it is for kubectl.
+    With `offline`, the caller uses the classes in the files, so they get no note.
     """
     submissions: dict[str, Submission] = defaultdict(Submission)
     notes = []
+    objects: dict[tuple[str, str, str, str], Json] = {}
+    autoscalers: list[tuple[Manifest, Submission]] = []
     for number, manifest in enumerate(manifests, 1):
         with manifest.located() as root:
             meta = root["metadata"]
             name, namespace = meta["name"].text(), meta["namespace"].text() or default_namespace
             # A status in a file is ignored when the file is applied.
             body, found = manifest.body | {"metadata": {"name": name}, "status": {}}, submissions[namespace]
-            if _is_workload(manifest, root):
+            for scope in (namespace, ""):
+                objects[manifest.group, manifest.body["kind"], scope, name] = body
+            if _is_workload(manifest, root, kinds):
                 _check_names(meta, default_namespace if insist else "")
-                if why := exemption(manifest.body):
+                if why := exemption(manifest.body, kinds=kinds):
                     notes.append(f"{manifest} is not counted: {why}")
                     continue
                 body["metadata"]["generateName"] = f"{meta['generateName'].text()}[{number}]"
-                demand_of(body, Defaults(claim_templates={}))
-                found.workloads[manifest.body["kind"], name or number] = body
+                demand_of(body, Defaults(claim_templates={}, kinds=kinds))
+                found.workloads[kind_of(body), name or number] = body
             elif manifest.is_a("", "ResourceQuota"):
                 found.quotas[name] = parse_quota(body)
             elif manifest.is_a("", "LimitRange"):
@@ -65,28 +115,87 @@ def sort_out(
             elif manifest.is_a(DRA_GROUP, "ResourceClaimTemplate"):
                 template_charge(body)
                 found.claim_templates[name] = body
-            elif any(manifest.is_a(*other) for other in _UNJUDGED):
-                notes.append(f"{manifest} is not counted: Sidestep does not size this kind")
-            elif any(manifest.is_a(*other) for other in _FROM_THE_CLUSTER):
-                notes.append(f"{manifest} is not counted: only the cluster's own are used, so apply it first")
+            elif manifest.is_a("autoscaling", "HorizontalPodAutoscaler"):
+                autoscalers.append((manifest, found))
+            elif why := _why_left_out(manifest, offline):
+                notes.append(f"{manifest} is not counted: {why}")
+    for manifest, found in autoscalers:
+        if why := _add_autoscaler(manifest, found, kinds):
+            notes.append(f"{manifest} is not counted: {why}")
+    for namespace, found in submissions.items():
+        for ref in filter(None, map(reference_of, found.workloads.values())):
+            if source := objects.get((ref.group, ref.kind, namespace if ref.namespaced else "", ref.name)):
+                found.referenced[ref] = source
     return {namespace: found for namespace, found in submissions.items() if found.workloads}, notes
 
 
-def _is_workload(manifest: Manifest, root: Field) -> bool:
+def _is_workload(manifest: Manifest, root: Field, kinds: Kinds) -> bool:
     """Return whether this is a workload of a known kind.
 
     A misspelt kind or API version raises, since passing over it would report that everything fits.
     """
-    group, kind = manifest.group, manifest.body["kind"]
-    if kind in KINDS and group == KINDS[kind].group:
+    group = manifest.group
+    if adapter := find_adapter(kind_of(manifest.body), kinds):
+        if adapter.group != group:
+            raise root["apiVersion"].wrong(f"{adapter.group}/{adapter.version}")
         return True
-    # Other projects' API groups have a dot, and some have namesakes, such as Volcano's Job.
-    if kind in KINDS and "." not in group:
-        raise root["apiVersion"].wrong(f"{KINDS[kind].group}/{KINDS[kind].version}")
-    siblings = [name for name, known in KINDS.items() if known.group == group]
-    if siblings and kind not in _OTHER_SIBLINGS:
-        raise root["kind"].wrong(" or ".join(siblings))
+    if group in _CLOSED_GROUPS and manifest.body["kind"] not in _OTHER_SIBLINGS:
+        raise root["kind"].wrong(" or ".join(name for name, known in KINDS.items() if known.group == group))
     return False
+
+
+def _why_left_out(manifest: Manifest, offline: bool) -> str:
+    """Return why an object that bears on quota is not counted, or an empty string if it has no bearing."""
+    kind = (manifest.group, manifest.body["kind"])
+    if kind in _UNJUDGED:
+        return "Sidestep does not size this kind"
+    if kind in _FROM_THE_CLUSTER:
+        return "" if offline else "only the cluster's own are used, so apply it first"
+    if kind not in _ONLY_TEMPLATES and _holds_containers(manifest.body):
+        return (
+            f"it holds a pod template, but Sidestep does not know the kind {kind_of(manifest.body)}; "
+            "describe it in quota.kinds of the policy default"
+        )
+    return ""
+
+
+def _holds_containers(body: Json) -> bool:
+    """Return whether the object has a pod spec anywhere, or the containers of an Argo or Tekton step."""
+    pending: list[object] = [body]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += value
+        elif isinstance(value, dict):
+            steps = value.get("steps")
+            others = [
+                value.get("container"),
+                value.get("script"),
+                *(steps if isinstance(steps, list) else ()),
+            ]
+            if isinstance(value.get("containers"), list) or any(
+                isinstance(o, dict) and "image" in o for o in others
+            ):
+                return True
+            pending += value.values()
+    return False
+
+
+def _add_autoscaler(manifest: Manifest, found: Submission, kinds: Kinds) -> str:
+    """Record a HorizontalPodAutoscaler's bounds for its target, or return why it cannot be used."""
+    with manifest.located() as root:
+        spec, target = root["spec"], root["spec"]["scaleTargetRef"]
+        least, most = spec["minReplicas"].count(1), spec["maxReplicas"].count()
+        if most < max(least, 1):
+            raise spec["maxReplicas"].wrong(f"at least {max(least, 1)}")
+        key = kind_name(target["apiVersion"].text(), target["kind"].text()), target["name"].text()
+    adapter = find_adapter(key[0], kinds)
+    if key not in found.workloads:
+        return f"its target {'/'.join(key)} is not among the workloads that were sized"
+    if not (adapter and adapter.scalable):
+        return f"Sidestep does not know which count it sets in a {key[0]}"
+    found.autoscalers[key] = least, most
+    return ""
 
 
 def _check_names(meta: Field, only_namespace: str) -> None:

@@ -1,6 +1,8 @@
 """The `sidestep quota` command, which prints what quotas have free or checks the workloads in files."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
@@ -9,8 +11,8 @@ from sidestep.cli.output import print_data, print_table, say
 from sidestep.kube.client import Client
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json
-from sidestep.quota.commands.check import check, read_classes, standing
-from sidestep.quota.commands.files import sort_out
+from sidestep.quota.commands.check import check, check_offline, classes_in, read_classes, standing
+from sidestep.quota.commands.files import described_kinds, sort_out
 from sidestep.quota.commands.manifests import Manifest, read_manifests
 from sidestep.quota.core.change import Change
 from sidestep.quota.core.headroom import QuotaHeadroom
@@ -24,6 +26,26 @@ _COLUMNS = ("hard", "used", "reserved", "free")
 def _read(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> list[Manifest] | None:
     """Read the files before connecting, so that a broken one is reported without a cluster."""
     return [manifest for name in names for manifest in read_manifests(name)] if names else None
+
+
+def _unless_offline(connected: Callable[..., None]) -> Callable[..., None]:
+    """Add --offline, with which the command checks the files and does not load a kubeconfig."""
+
+    @click.option(
+        "--offline",
+        is_flag=True,
+        help="With -f, use no cluster: quotas and defaults come from the files alone.",
+    )
+    @functools.wraps(connected)
+    def run(*, offline: bool, **arguments: Any) -> None:
+        if not offline:
+            connected(**arguments)
+        elif arguments["manifests"] is None or arguments["all_namespaces"] or arguments["selector"]:
+            raise click.UsageError("--offline needs -f, and cannot be combined with -A or -l")
+        else:
+            _check_offline(arguments["manifests"], arguments["namespace"], arguments["output"])
+
+    return run
 
 
 @click.command()
@@ -41,6 +63,7 @@ def _read(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> l
 @options.all_namespaces
 @click.option("-l", "--selector", metavar="LABELS", help="Show only the quotas with these labels.")
 @options.output()
+@_unless_offline
 @options.with_client
 async def command(
     client: Client,
@@ -105,14 +128,34 @@ def _quota_item(quota: Quota, headroom: QuotaHeadroom) -> Json:
 
 
 async def _check(client: Client, manifests: list[Manifest], namespace: str | None, output: str) -> None:
-    submissions, notes = sort_out(manifests, options.scope(client, namespace), insist=bool(namespace))
-    classes, items = await read_classes(client), []
+    kinds, classes = described_kinds(manifests), await read_classes(client)
+    if kinds is None:
+        kinds = classes.defaults.quota_kinds
+    submissions, notes = sort_out(
+        manifests, options.scope(client, namespace), insist=bool(namespace), kinds=kinds
+    )
+    results = []
     for name, submission in submissions.items():
-        items += [_workload_item(*result) for result in await check(client, name, submission, classes)]
+        results += await check(client, name, submission, classes, kinds=kinds)
+    _report(results, notes, output)
+
+
+def _check_offline(manifests: list[Manifest], namespace: str | None, output: str) -> None:
+    kinds, classes = described_kinds(manifests) or (), classes_in(manifests)
+    submissions, notes = sort_out(
+        manifests, namespace or "default", insist=bool(namespace), kinds=kinds, offline=True
+    )
+    results = [r for name, found in submissions.items() for r in check_offline(name, found, classes, kinds)]
+    _report(results, notes, output)
+
+
+def _report(results: list[tuple[Change, Verdict]], notes: list[str], output: str) -> None:
+    """Print the verdicts and what was not counted, and fail if a workload does not fit."""
+    items = [_workload_item(*result) for result in results]
     misfits = sum(not item["fits"] for item in items)
     for warning in (*notes, *(warning for item in items for warning in item["warnings"])):
         say(f"Warning: {warning}", err=True)
-    if not print_data({"fits": not misfits, "items": items}, output):
+    if not print_data({"fits": not misfits, "items": items, "notCounted": notes}, output):
         _print_verdicts(items)
     if misfits:
         raise SidestepError(f"{misfits} of {len(items)} workloads would not fit")

@@ -2,13 +2,14 @@
 
 from sidestep.kube.sources import Source
 from sidestep.kube.webhooks import QUOTA_PATH
+from sidestep.model.device_class import DeviceClass
 from sidestep.model.record import identity
 from sidestep.quota.controller.ledgers import LedgerController
-from sidestep.quota.controller.metrics import RESERVATIONS
+from sidestep.quota.controller.metrics import RESERVATIONS, create_series
 from sidestep.quota.controller.review import Reviewer
 from sidestep.quota.core.ledger import Ledger
 from sidestep.quota.core.quotas import Quota
-from sidestep.quota.reader import CLASSES, LEDGER_SOURCE, LEDGERS, QUOTAS
+from sidestep.quota.reader import CLASSES, LEDGER_SOURCE, LEDGERS, QUOTAS, device_class_sources
 from sidestep.runtime.manager import Runtime
 
 
@@ -18,6 +19,10 @@ async def install(runtime: Runtime) -> None:
     # The Store need only know which namespaces have a quota: decisions read the figures live.
     quotas = Source(QUOTAS, Quota, lambda body: Quota(**identity(body)))
     runtime.sources += [quotas, LEDGER_SOURCE, *CLASSES]
+    if not any(source.kind is DeviceClass for source in runtime.sources):
+        runtime.sources += await device_class_sources(runtime.client)
     runtime.webhooks[QUOTA_PATH] = Reviewer(runtime).review
     runtime.leader_loops["quota"] = LedgerController(runtime).run
+    create_series(())
+    runtime.store.policies.listen(lambda old, new: create_series(runtime.store.defaults.quota_kinds))
     RESERVATIONS.set_function(lambda: sum(len(ledger.entries) for ledger in runtime.store.table(Ledger)))

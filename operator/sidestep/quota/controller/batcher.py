@@ -14,7 +14,7 @@ from sidestep.quota.core.change import Change
 from sidestep.quota.core.headroom import QuotaHeadroom
 from sidestep.quota.core.usage import NamespaceUsage
 from sidestep.quota.core.verdict import Verdict, in_turn, needs_census, without_entry
-from sidestep.quota.reader import QuotaState, read_books, read_ledger, read_survey
+from sidestep.quota.reader import QuotaState, read_books, read_ledger, read_survey, with_references
 from sidestep.runtime.admission import DEADLINE
 from sidestep.runtime.manager import report
 
@@ -68,7 +68,7 @@ class AdmissionBatcher:
         ledger = await read_ledger(client, namespace)
         # Reviews that arrived meanwhile can join, since the write fails if the ledger is out of date.
         batch += self._waiting.pop(namespace, ())
-        state = await read_survey(client, ledger)
+        state = await read_survey(client, ledger, store=self._runtime.store)
         headroom, verdicts = await self._judge(state, batch)
         try:
             if any(v.entry for v in verdicts) and not await swap(
@@ -90,6 +90,8 @@ class AdmissionBatcher:
     ) -> tuple[QuotaHeadroom, list[Verdict]]:
         """Judge the batch in order. Pods are listed only if that could change a verdict."""
         defaults, changes = state.defaults(self._runtime.store), [review.change for review in batch]
+        bodies = [body for change in changes for body in (change.old, change.new)]
+        defaults = await with_references(self._runtime.client, state.ledger.namespace, bodies, defaults)
         headroom = QuotaHeadroom(state.quotas, state.ledger.entries, NamespaceUsage())
         verdicts = in_turn(changes, headroom, defaults, self._runtime.clock.now())
         if not needs_census(headroom, verdicts):

@@ -87,7 +87,7 @@ class LedgerController:
         ledger = await read_ledger(runtime.client, namespace)
         if not ledger.uid:
             return None
-        state = await read_survey(runtime.client, ledger)
+        state = await read_survey(runtime.client, ledger, store=runtime.store)
         only = () if crowded(runtime, state) else None
         entries = (await read_books(runtime.client, state, state.defaults(runtime.store), only=only)).entries
         if (took := runtime.clock.monotonic() - began) > _MIN_INTERVAL:

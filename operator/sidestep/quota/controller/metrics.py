@@ -1,6 +1,21 @@
 """The quota feature's metrics."""
 
+import enum
+
 from prometheus_client import Counter, Gauge
+
+from sidestep.model.workload_kinds import Kinds
+from sidestep.quota.core.adapters.registry import adapters
+
+
+class Outcome(enum.StrEnum):
+    """The values of the label `verdict`."""
+
+    ADMITTED = "admitted"
+    REFUSED = "refused"
+    WARNED = "warned"
+    UNREADABLE = "unreadable"
+
 
 VERDICTS = Counter(
     "sidestep_quota_verdicts_total",
@@ -12,3 +27,10 @@ UNRESERVED = Counter(
     "sidestep_quota_unreserved_total",
     "Workloads admitted without a reservation, because the ledger was full or could not be written.",
 )
+
+
+def create_series(kinds: Kinds) -> None:
+    """Export each kind's counters at 0, since `increase()` misses the first increment of a new series."""
+    for adapter in adapters(kinds):
+        for outcome in Outcome:
+            VERDICTS.labels(adapter.name, outcome)

@@ -10,22 +10,23 @@ from sidestep.kube.client import ApiError
 from sidestep.model.modes import Mode
 from sidestep.model.optin import OptIn
 from sidestep.model.record import Json, Ref, controller_of, printable
+from sidestep.model.workload_kinds import Kinds
 from sidestep.quota.controller.batcher import AdmissionBatcher
 from sidestep.quota.controller.ledgers import LedgerRuntime
-from sidestep.quota.controller.metrics import UNRESERVED, VERDICTS
-from sidestep.quota.core.adapters.registry import exemption
+from sidestep.quota.controller.metrics import UNRESERVED, VERDICTS, Outcome
+from sidestep.quota.core.adapters.registry import adapter_of, exemption, reference_of
 from sidestep.quota.core.change import Change, consent, decides_alone, scaled, scales_up, written
 from sidestep.quota.core.defaults import Defaults
 from sidestep.quota.core.fields import FieldError
 from sidestep.quota.core.quotas import Quota
 from sidestep.quota.core.verdict import unreadable
-from sidestep.quota.reader import WORKLOADS
+from sidestep.quota.reader import WORKLOADS, resource_of
 from sidestep.runtime.admission import ADMIT, DEADLINE, Answer
 from sidestep.runtime.manager import HasOwners
 
 log = logging.getLogger(__name__)
 
-_BY_PLURAL = {resource.plural: resource for resource in WORKLOADS.values()}
+_BY_PLURAL = {(resource.group, resource.plural): resource for resource in WORKLOADS.values()}
 
 
 class EventReason(enum.StrEnum):
@@ -45,42 +46,54 @@ class Reviewer:
         self._runtime = runtime
         self._batcher = AdmissionBatcher(runtime)
 
+    @property
+    def _kinds(self) -> Kinds:
+        return self._runtime.store.defaults.quota_kinds
+
     async def review(self, request: Json) -> Answer:
         # Optional reads must end well before the deadline: past it the webhook fails open and admits.
         optional_until = asyncio.get_running_loop().time() + DEADLINE - 0.5
-        change = await self._scaled(request) if request.get("subResource") == "scale" else written(request)
-        if change is None or exemption(change.new):
+        kinds, is_scale = self._kinds, request.get("subResource") == "scale"
+        change = await self._scaled(request) if is_scale else written(request, kinds=kinds)
+        if change is None:
             return ADMIT
-        mode, opt_in = await self._consent(change)
+        try:
+            if exemption(change.new, kinds=kinds):
+                return ADMIT
+            mode, opt_in = await self._consent(change)
+        except FieldError as error:
+            # A CRD need not validate its templates, so even their metadata may be malformed.
+            return Answer(warnings=[unreadable(change, error)] if self._has_quota(change.namespace) else [])
         warnings = [message for _, message in opt_in.warnings]
         for reason, message in opt_in.warnings:
             self._event(change, reason, message)
         if mode is Mode.DISABLED or not change.may_grow:
             return Answer(warnings=warnings)
         try:
-            _, demand = change.demands(Defaults())
+            _, demand = change.demands(Defaults(kinds=kinds))
         except FieldError as error:
-            _count(change, "unreadable")
+            _count(change, Outcome.UNREADABLE)
             return Answer(warnings=[*warnings, unreadable(change, error)])
 
-        labels = demand.ownership.labels if demand.parts and not demand.scheduled else None
+        has_pods = (demand.parts or reference_of(change.new)) and not demand.scheduled
+        labels = demand.ownership.labels if has_pods else None
         verdict = await self._batcher.decide(change, labels)
         warnings += verdict.warnings
         UNRESERVED.inc(verdict.unreserved)
         if not verdict.refusal:
-            _count(change, "admitted")
+            _count(change, Outcome.ADMITTED)
             return Answer(warnings=warnings)
         if not change.old and await self._exists(change, optional_until):
             return ADMIT  # The API server's "already exists" is the true answer, and controllers rely on it.
         refuses = mode is Mode.ENFORCE and not change.may_be_autoscaling
-        _count(change, "refused" if refuses else "warned")
+        _count(change, Outcome.REFUSED if refuses else Outcome.WARNED)
         if not change.dry_run:
             log.info(
                 "%s: %s", "Refused" if refuses else "Admitted with a warning", printable(verdict.refusal)
             )
         if refuses:
             return Answer(refusal=verdict.refusal, warnings=warnings)
-        self._event(change, "ExceedsQuota", verdict.refusal)
+        self._event(change, EventReason.EXCEEDS_QUOTA, verdict.refusal)
         return Answer(warnings=[verdict.refusal, *warnings])
 
     async def _scaled(self, request: Json) -> Change | None:
@@ -88,8 +101,8 @@ class Reviewer:
         namespace = request["namespace"]
         if not (scales_up(request) and self._has_quota(namespace)):
             return None
-        resource = _BY_PLURAL[request["resource"]["resource"]]
-        old = await self._runtime.client.get(resource, namespace, request["name"])
+        resource = _BY_PLURAL.get((request["resource"]["group"], request["resource"]["resource"]))
+        old = await self._runtime.client.get(resource, namespace, request["name"]) if resource else None
         return scaled(request, old) if old else None
 
     async def _consent(self, change: Change) -> tuple[Mode, OptIn]:
@@ -97,9 +110,9 @@ class Reviewer:
         runtime = self._runtime
         mode, opt_in = consent(change, (), runtime.store, runtime.clock.now())
         controller = controller_of(change.new["metadata"])
-        owners_irrelevant = (mode is Mode.DISABLED and decides_alone(change)) or not self._has_quota(
-            change.namespace
-        )
+        owners_irrelevant = (
+            mode is Mode.DISABLED and decides_alone(change, kinds=self._kinds)
+        ) or not self._has_quota(change.namespace)
         if not controller or owners_irrelevant or not change.may_grow:
             return mode, opt_in
         chain = await runtime.owners.chain(change.namespace, controller)
@@ -109,11 +122,13 @@ class Reviewer:
         return bool(self._runtime.store.table(Quota).within(namespace))
 
     async def _exists(self, change: Change, until: float) -> bool:
-        kind, name = change.key
-        with contextlib.suppress(ApiError, TimeoutError):
+        with contextlib.suppress(ApiError, FieldError, TimeoutError):
             async with asyncio.timeout_at(until):
                 found = await self._runtime.client.get(
-                    WORKLOADS[kind], change.namespace, name, metadata_only=True
+                    resource_of(adapter_of(change.new, self._kinds)),
+                    change.namespace,
+                    change.key[1],
+                    metadata_only=True,
                 )
                 return found is not None and not found["metadata"].get("deletionTimestamp")
         return False
@@ -121,10 +136,11 @@ class Reviewer:
     def _event(self, change: Change, reason: str, message: str) -> None:
         if change.dry_run:
             return
-        about = Ref(change.new["apiVersion"], *change.key, change.new["metadata"].get("uid", ""))
+        body = change.new
+        about = Ref(body["apiVersion"], body["kind"], change.key[1], body["metadata"].get("uid", ""))
         self._runtime.writer.event(about, change.namespace, reason, message, warning=True)
 
 
-def _count(change: Change, verdict: str) -> None:
+def _count(change: Change, outcome: Outcome) -> None:
     if not change.dry_run:
-        VERDICTS.labels(change.key[0], verdict).inc()
+        VERDICTS.labels(change.key[0], outcome).inc()

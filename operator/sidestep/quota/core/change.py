@@ -12,18 +12,20 @@ from sidestep.model.optin import OptIn, first, opt_in, sources_of
 from sidestep.model.owner import Chain
 from sidestep.model.record import Json
 from sidestep.model.store import Store
+from sidestep.model.workload_kinds import Kinds
 from sidestep.quota.core.adapters.registry import (
-    KINDS,
     SPARK,
     cannot_grow,
     changed_fields,
     controller_kind,
     demand_of,
+    find_adapter,
+    kind_of,
     metadata_of,
 )
 from sidestep.quota.core.defaults import Defaults
-from sidestep.quota.core.demand import Demand
-from sidestep.quota.core.fields import FieldError
+from sidestep.quota.core.demand import Demand, Outlook
+from sidestep.quota.core.fields import Field, FieldError
 from sidestep.quota.core.usage import Key
 
 
@@ -38,11 +40,13 @@ class Change(msgspec.Struct, frozen=True):
     scaled: bool = False
     # `new` came from a file, and so lacks the defaults that the API server fills in.
     typed: bool = False
+    # The `maxReplicas` of its HorizontalPodAutoscaler, if the same files have one.
+    max_replicas: int = 0
 
     @property
     def key(self) -> Key:
         meta = self.new["metadata"]
-        return self.new["kind"], meta.get("name") or meta.get("generateName", "")
+        return kind_of(self.new), meta.get("name") or meta.get("generateName", "")
 
     def __str__(self) -> str:
         return f"{self.key[0]} {self.namespace}/{self.key[1]}"
@@ -59,6 +63,9 @@ class Change(msgspec.Struct, frozen=True):
         """
         if self.scaled:
             return True
+        adapter = find_adapter(self.key[0])
+        if self.old and adapter and adapter.autoscaled(Field(self.old), Field(self.new)):
+            return True
         if not (self.old and controller_kind(self.new)):
             return False
         return self.key[0] == "ReplicaSet" or changed_fields(self.old, self.new) == {"replicas"}
@@ -70,20 +77,24 @@ class Change(msgspec.Struct, frozen=True):
         """
         if not self.old:
             return False
-        old, new = (body["spec"].get("template") for body in (self.old, self.new))
+        old, new = (Field(body)["spec"]["template"].value for body in (self.old, self.new))
         return not ((_is_subset(new, old) if self.typed else new == old) and _same_size(before, after))
 
     def demands(self, defaults: Defaults) -> tuple[Demand, Demand]:
         """Return the demand before and after the change. Raises FieldError if `new` cannot be read."""
         new = self.new
         # The Spark operator runs a finished application again when it changes.
-        if new["kind"] == SPARK and not (self.old and self.old.get("spec") == new.get("spec")):
+        if self.key[0] == SPARK and not (self.old and self.old.get("spec") == new.get("spec")):
             new = new | {"status": {}}
         try:
             before = demand_of(self.old, defaults) if self.old else Demand()
         except FieldError:
             before = Demand()
         after = demand_of(new, defaults)
+        if self.max_replicas:
+            largest = demand_of(with_replicas(new, self.max_replicas), defaults)
+            when = f"at its HorizontalPodAutoscaler's maxReplicas of {self.max_replicas}"
+            after = replace(after, outlooks=[*after.outlooks, Outlook(when, largest.parts)])
         # The controller has not seen the new generation, so only the old one's status can tell.
         if before.ownership.keeps_pods and not self.replaces_pods(before, after):
             after = replace(after, ownership=replace(after.ownership, keeps_pods=True))
@@ -94,10 +105,10 @@ def _same_size(before: Demand, after: Demand) -> bool:
     return [part.times(1) for part in before.parts] == [part.times(1) for part in after.parts]
 
 
-def written(request: Json) -> Change | None:
+def written(request: Json, *, kinds: Kinds = ()) -> Change | None:
     """Return the change in an admission request, or None if it is not for a workload of a known kind."""
     new = request.get("object")
-    if request.get("subResource") or not new or new.get("kind") not in KINDS:
+    if request.get("subResource") or not new or not find_adapter(kind_of(new), kinds):
         return None
     return Change(request["namespace"], new, request.get("oldObject"), bool(request.get("dryRun")))
 
@@ -109,7 +120,7 @@ def scales_up(request: Json) -> bool:
 def scaled(request: Json, old: Json) -> Change:
     """Return the change that a `/scale` request makes to the stored workload `old`."""
     meta = old["metadata"] | {"generation": old["metadata"]["generation"] + 1}
-    new = old | {"metadata": meta, "spec": old["spec"] | {"replicas": _replicas(request["object"])}}
+    new = with_replicas(old | {"metadata": meta}, _replicas(request["object"]))
     return Change(request["namespace"], new, old, bool(request.get("dryRun")), scaled=True)
 
 
@@ -120,11 +131,29 @@ def applied(namespace: str, body: Json, old: Json | None) -> Change:
     """
     if old is None:
         return Change(namespace, body)
-    kept = {name: old["spec"][name] for name in ("replicas", "selector") if name in old["spec"]}
+    kept = {name: old["spec"][name] for name in ("replicas", "selector") if name in old.get("spec", ())}
     meta = body["metadata"] | {"annotations": old["metadata"].get("annotations")}
     spec = kept | (body.get("spec") or {})
     new = body | {"metadata": meta, "spec": spec, "status": old.get("status") or {}}
     return Change(namespace, new, old, typed=True)
+
+
+def autoscaled(change: Change, min_replicas: int, max_replicas: int) -> Change:
+    """Return the change with the replicas that a HorizontalPodAutoscaler with these bounds leads to.
+
+    More replicas than the minimum are kept, since they are created, and checked by the webhook, before the
+    autoscaler can act. So is an explicit zero, which switches the autoscaler off.
+    """
+    replicas = Field(change.new)["spec"]["replicas"].count(min_replicas)
+    if min_replicas and not replicas:
+        return change
+    return replace(
+        change, new=with_replicas(change.new, max(replicas, min_replicas)), max_replicas=max_replicas
+    )
+
+
+def with_replicas(body: Json, replicas: int) -> Json:
+    return body | {"spec": (body.get("spec") or {}) | {"replicas": replicas}}
 
 
 def _is_subset(given: object, stored: object) -> bool:
@@ -141,13 +170,15 @@ def _replicas(scale: Json) -> int:
     return int(scale.get("spec", {}).get("replicas", 0))
 
 
-def _own_sources(change: Change) -> list[tuple[str, dict[str, str]]]:
-    return [("/".join(change.key), meta["annotations"].texts()) for meta in metadata_of(change.new)]
+def _own_sources(change: Change, kinds: Kinds) -> list[tuple[str, dict[str, str]]]:
+    return [
+        ("/".join(change.key), meta["annotations"].texts()) for meta in metadata_of(change.new, kinds=kinds)
+    ]
 
 
-def decides_alone(change: Change) -> bool:
+def decides_alone(change: Change, *, kinds: Kinds = ()) -> bool:
     """Return whether the workload has the annotation itself, so that its owners' do not matter."""
-    return first(_own_sources(change), names.QUOTA) is not None
+    return first(_own_sources(change, kinds), names.QUOTA) is not None
 
 
 def consent(change: Change, chain: Chain, store: Store, now: float) -> tuple[Mode, OptIn]:
@@ -157,7 +188,11 @@ def consent(change: Change, chain: Chain, store: Store, now: float) -> tuple[Mod
     """
     namespace = change.namespace
     own = opt_in(
-        names.QUOTA, sources_of(_own_sources(change), chain, namespace, store), namespace, store, now
+        names.QUOTA,
+        sources_of(_own_sources(change, store.defaults.quota_kinds), chain, namespace, store),
+        namespace,
+        store,
+        now,
     )
     admin = opt_in(names.QUOTA, sources_of([], (), namespace, store), namespace, store, now)
     return max(own.mode, admin.mode if admin.asked is Mode.ENFORCE else Mode.DISABLED), own

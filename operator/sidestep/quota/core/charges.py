@@ -1,10 +1,14 @@
 """Computes what ResourceQuota charges for one pod, ResourceClaim or PersistentVolumeClaim."""
 
+from collections.abc import Mapping
+
 import msgspec
 
+from sidestep.model.device_class import IMPLICIT_PREFIX
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Json
 from sidestep.model.requests import Resources, largest, pod_limits, pod_requests, total
+from sidestep.model.version import NEWEST, Version
 from sidestep.quota.core.fields import Field
 
 POD_OBJECTS = "count/pods"
@@ -15,6 +19,8 @@ _STORAGE = "requests.storage"
 _COMPUTE = ("cpu", "memory", "ephemeral-storage")
 # `allocationMode: All` is charged as the most devices that one claim can hold.
 _ALL_DEVICES = 32
+# From this release a pod can ask for DRA devices as an extended resource, and quota charges them as one.
+DRA_EXTENDED_RESOURCES = Version(1, 36)
 
 
 class Traits(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
@@ -51,21 +57,22 @@ def canonical(key: str) -> str:
 
 
 def is_claim_key(key: str) -> bool:
-    return key == _CLAIMS or key.endswith(_DEVICES)
+    return key == _CLAIMS or key.endswith(_DEVICES) or key.startswith(f"requests.{IMPLICIT_PREFIX}")
 
 
 def is_volume_key(key: str) -> bool:
     return key.endswith((_VOLUMES, _STORAGE))
 
 
-def pod_charge(spec: Json, status: Json | None = None) -> dict[str, int]:
+def pod_charge(spec: Json, status: Json | None = None, *, version: Version = NEWEST) -> dict[str, int]:
     """Return a pod's charge by quota key. The spec must already have the API server's defaults."""
     charge = {"pods": ONE, POD_OBJECTS: ONE}
-    for name, amount in pod_requests(spec, status).items():
+    for name, amount in pod_requests(spec, status, version=version).items():
         extended = "/" in name and "kubernetes.io/" not in name
+        extended |= name.startswith(IMPLICIT_PREFIX) and version >= DRA_EXTENDED_RESOURCES
         if extended or name in _COMPUTE or name.startswith("hugepages-"):
             charge[f"requests.{name}"] = amount
-    limits = pod_limits(spec, status)
+    limits = pod_limits(spec, status, version=version)
     return charge | {f"limits.{name}": limits[name] for name in _COMPUTE if name in limits}
 
 
@@ -100,10 +107,43 @@ def claim_charge(spec: Field) -> dict[str, int]:
     return total([{_CLAIMS: ONE}, *requests])
 
 
+def with_extended_resources(claim: Resources, names: Mapping[str, str], pod: Resources) -> dict[str, int]:
+    """Return a claim's charge with its devices also charged as extended resources.
+
+    `names` has the `extendedResourceName` of each DeviceClass. If the scheduler made the claim for a pod's
+    extended resources, `pod` is that pod's charge, and what it covers is not charged again.
+    """
+    extended = total(
+        {f"requests.{name}": amount}
+        for key, amount in claim.items()
+        if key.endswith(_DEVICES)
+        for name in (IMPLICIT_PREFIX + key.removesuffix(_DEVICES), names.get(key.removesuffix(_DEVICES)))
+        if name
+    )
+    return {**claim, **{key: n - pod.get(key, 0) for key, n in extended.items() if n > pod.get(key, 0)}}
+
+
+def extended_resource_claim(pod: Resources, names: Mapping[str, str]) -> dict[str, int]:
+    """Return the charge of the claim that the scheduler makes for a pod's extended resources, if any.
+
+    Of several classes in `names` with one resource name, the last is used.
+    """
+    classes = {f"requests.{name}": device_class for device_class, name in names.items()}
+    prefix = f"requests.{IMPLICIT_PREFIX}"
+    devices = total(
+        {classes.get(key, key.removeprefix(prefix)) + _DEVICES: amount}
+        for key, amount in pod.items()
+        if amount and (key in classes or key.startswith(prefix))
+    )
+    return with_extended_resources({_CLAIMS: ONE, **devices}, names, pod) if devices else {}
+
+
 def volume_charge(claim: Field, default_class: str = "") -> dict[str, int]:
     """Return the charge of a PersistentVolumeClaim, by quota key."""
     spec, beta = claim["spec"], claim["metadata"]["annotations"]["volume.beta.kubernetes.io/storage-class"]
-    size = -(-spec["resources"]["requests"]["storage"].quantity() // ONE) * ONE
+    # The allocated size stays larger than the request after a failed expansion was taken back.
+    sizes = (spec["resources"]["requests"]["storage"], claim["status"]["allocatedResources"]["storage"])
+    size = -(-max(field.quantity() for field in sizes) // ONE) * ONE
     charge = {_VOLUMES: ONE, _STORAGE: size}
     named = spec["storageClassName"] if beta.value is None else beta
     # An empty name asks for no class, and a missing one for the default.

@@ -1,14 +1,22 @@
 """What the API server adds to a pod that its template leaves out, and the objects that decide it."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 
 from sidestep.model.record import Json, Record, identity
 from sidestep.model.requests import Resources
 from sidestep.model.store import Store
+from sidestep.model.version import NEWEST, Version
 from sidestep.model.volumes import default_class
-from sidestep.quota.core.charges import claim_charge
+from sidestep.model.workload_kinds import Kinds
+from sidestep.quota.core.charges import (
+    DRA_EXTENDED_RESOURCES,
+    claim_charge,
+    is_claim_key,
+    with_extended_resources,
+)
 from sidestep.quota.core.fields import Field
 
 
@@ -19,6 +27,19 @@ class PriorityClass(Record, frozen=True, kw_only=True, gc=False):
 
 class RuntimeClass(Record, frozen=True, kw_only=True, gc=False):
     overhead: Resources = {}
+
+
+class Reference(NamedTuple):
+    """Names an object that holds a workload's pod template, such as a TrainJob's runtime."""
+
+    group: str
+    version: str
+    kind: str
+    name: str
+    namespaced: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.name}"
 
 
 def parse_priority_class(body: Json) -> PriorityClass:
@@ -41,6 +62,26 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     overheads: Mapping[str, Resources] = {}
     # The charge of a claim from each ResourceClaimTemplate; None where no quota counts claims.
     claim_templates: Mapping[str, Resources] | None = None
+    # The API server's version, whose rules for charging apply.
+    version: Version = NEWEST
+    # The `extendedResourceName` of each DeviceClass that has one. Of classes that share one, the last wins.
+    extended_resources: Mapping[str, str] = {}
+    # The workload kinds that the policy `default` describes.
+    kinds: Kinds = ()
+    # The objects that workloads take their templates from: None if absent, and no key if not read.
+    referenced: Mapping[Reference, Json | None] = {}
+
+    def charges_claims(self, key: str) -> bool:
+        """Return whether ResourceClaims are charged to this quota key."""
+        return is_claim_key(key) or any(
+            key == f"requests.{name}" for name in self.extended_resources.values()
+        )
+
+    def claim_charge(self, devices: Resources, pod: Resources | None = None) -> Resources:
+        """Return all that this server charges for a claim, given its charge by device class."""
+        if self.version < DRA_EXTENDED_RESOURCES:
+            return devices
+        return with_extended_resources(devices, self.extended_resources, pod or {})
 
 
 def container_defaults(limit_range: Json) -> tuple[Resources, Resources]:
@@ -70,7 +111,13 @@ def defaults_of(store: Store, limit_ranges: Iterable[Json], templates: Iterable[
         requests, limits = {**more_requests, **requests}, {**more_limits, **limits}
     priorities = [(c.value, c.name) for c in store.table(PriorityClass) if c.is_default]
     storage = default_class(store.storage_classes)
+    # The scheduler takes the newest class with a resource name, and of equally new ones the first by name.
+    classes = sorted(store.device_classes, key=lambda c: (-c.created_at, c.name), reverse=True)
+    backed = classes if store.server_version >= DRA_EXTENDED_RESOURCES else ()
     return Defaults(
+        version=store.server_version,
+        extended_resources={c.name: c.extended_resource for c in backed if c.extended_resource},
+        kinds=store.defaults.quota_kinds,
         requests=requests,
         limits=limits,
         priority_class=min(priorities, default=(0, ""))[1],

@@ -1,5 +1,6 @@
 """Reads the fields of objects that may be invalid, and raises errors that give the field's path."""
 
+import functools
 from typing import Any
 
 from sidestep.model.errors import SidestepError
@@ -7,7 +8,7 @@ from sidestep.model.quantity import CEILING, QuantityError, parse_quantity, to_t
 from sidestep.model.record import Json, clip
 
 Path = tuple[str | int, ...]
-_MAX_COUNT = 2**31 - 1
+MAX_COUNT = 2**31 - 1
 
 
 class FieldError(SidestepError):
@@ -55,6 +56,20 @@ class Field:
             raise self.wrong("a list")
         return [Field(value, (*self.path, index)) for index, value in enumerate(self.value or ())]
 
+    def at(self, path: str) -> "Field":
+        """Return the field at a path of names joined by dots."""
+        return functools.reduce(Field.__getitem__, path.split("."), self)
+
+    def find(self, path: str) -> list["Field"]:
+        """Return the fields at a path in which `*` stands for every item of a list or a mapping."""
+        found = [self]
+        for step in path.split("."):
+            found = [child for field in found for child in (field._items() if step == "*" else [field[step]])]
+        return found
+
+    def _items(self) -> list["Field"]:
+        return [field for _, field in self.entries()] if isinstance(self.value, dict) else self.each()
+
     def text(self) -> str:
         if isinstance(self.value, dict | list):
             raise self.wrong("text")
@@ -72,7 +87,7 @@ class Field:
         if not self:
             return default
         digits = self.text().removesuffix(".0")
-        if not (digits.isascii() and digits.isdigit() and len(digits) <= 10 and int(digits) <= _MAX_COUNT):
+        if not (digits.isascii() and digits.isdigit() and len(digits) <= 10 and int(digits) <= MAX_COUNT):
             raise self.wrong("a whole number")
         return int(digits)
 

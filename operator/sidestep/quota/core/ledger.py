@@ -33,6 +33,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     Writes that raced or failed can leave a workload several entries, of which the largest counts.
     """
 
+    # The workload's `kind_name`, such as `Job` or `Job.batch.volcano.sh`.
     kind: str
     name: str
     uid: str

@@ -75,12 +75,12 @@ def _confirm(stored: list[Entry], body: Json, defaults: Defaults) -> Entry | Non
     if newest.kind == SPARK and newest.generation > 1 and 0 < ended_at <= newest.admitted_at:
         body = {**body, "status": {}}  # It is about to be run again, and the status is the last run's.
     try:
-        demand = demand_of(body, defaults)
+        demand, exempt = demand_of(body, defaults), exemption(body, kinds=defaults.kinds)
     except FieldError:
         return None
     admitted = [part for entry in stored for part in entry.parts]
     parts = [capped for part in demand.parts if (capped := _capped(part, admitted)).count]
-    return replace(newest, parts=parts, ownership=demand.ownership) if parts and not exemption(body) else None
+    return replace(newest, parts=parts, ownership=demand.ownership) if parts and not exempt else None
 
 
 def _capped(part: Part, admitted: list[Part]) -> Part:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from sidestep.model.quantity import format_quantity
 from sidestep.model.record import Json
 from sidestep.model.requests import Resources, pod_requests
-from sidestep.quota.core.charges import Part, pod_charge, pod_traits, volume_charge
+from sidestep.quota.core.charges import Part, extended_resource_claim, pod_charge, pod_traits, volume_charge
 from sidestep.quota.core.defaults import Defaults
 from sidestep.quota.core.fields import Field
 
@@ -34,11 +34,13 @@ def read_containers(spec: Field, main: str = "containers") -> list[Container]:
     ]
 
 
-def template_parts(template: Field, count: int, defaults: Defaults, notes: list[str]) -> list[Part]:
+def template_parts(
+    template: Field, count: int, defaults: Defaults, notes: list[str], *, role: str = "pod"
+) -> list[Part]:
     spec = template["spec"]
     if not spec["containers"].each():
         raise spec["containers"].wrong("at least one container")
-    return pod_parts("pod", spec, read_containers(spec), count, defaults, notes)
+    return pod_parts(role, spec, read_containers(spec), count, defaults, notes)
 
 
 def pod_parts(
@@ -58,13 +60,16 @@ def pod_parts(
         role=role,
         count=count,
         charge=pod_charge(
-            {**_spec(containers), "resources": _resources(pod_level), "overhead": _raw(overhead)}
+            {**_spec(containers), "resources": _resources(pod_level), "overhead": _raw(overhead)},
+            version=defaults.version,
         ),
         traits=pod_traits(spec, best_effort=best_effort, default_priority_class=defaults.priority_class),
         unset=frozenset() if pod_level.requests else _unset(containers),
         flaw=_flaw(containers, pod_level),
     )
     extras = _made_for_each_pod(spec, defaults, notes)
+    if claim := extended_resource_claim(pod.charge, defaults.extended_resources):
+        extras.append(("claim for extended resources", claim))
     return [pod, *(Part(role=f"{role} {name}", count=count, charge=charge) for name, charge in extras)]
 
 
@@ -107,7 +112,9 @@ def _made_for_each_pod(spec: Field, defaults: Defaults, notes: list[str]) -> lis
         if not name or defaults.claim_templates is None:
             continue
         if name in defaults.claim_templates:
-            made.append((f"claim {claim['name'].text()}", defaults.claim_templates[name]))
+            made.append(
+                (f"claim {claim['name'].text()}", defaults.claim_charge(defaults.claim_templates[name]))
+            )
         else:
             notes.append(f"names the ResourceClaimTemplate {name}, which is missing and was not counted")
     for volume in spec["volumes"].each():

@@ -1,6 +1,5 @@
 """Holds the pods and claims that are charged to a namespace's quotas, and finds each workload's own."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,17 +8,19 @@ from msgspec.structs import replace
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Json, controller_of
 from sidestep.model.times import parse_time
-from sidestep.quota.core.adapters.registry import SPARK
-from sidestep.quota.core.adapters.spark import APP_LABEL
+from sidestep.quota.core.adapters.adapter import labels_of
+from sidestep.quota.core.adapters.registry import adapters, find_adapter, kind_name
 from sidestep.quota.core.charges import POD_OBJECTS, Part, claim_charge, pod_charge, pod_traits, volume_charge
+from sidestep.quota.core.defaults import Defaults
 from sidestep.quota.core.demand import Ownership
 from sidestep.quota.core.fields import Field
 
-# A workload's kind and name. There is no UID: pods of a deleted workload are about to go, so they count
-# towards a new one of the same name.
+# A workload's `kind_name`, which tells API groups apart, and its name. There is no UID: pods of a deleted
+# workload are about to go, so they count towards a new one of the same name.
 Key = tuple[str, str]
 LIVE, LEAVING = "live", "leaving"
-_HASH = "pod-template-hash"
+# Marks a claim that the scheduler made for a pod's extended resources.
+_EXTENDED_CLAIM = "resource.kubernetes.io/extended-resource-claim"
 
 
 class NamespaceUsage:
@@ -33,9 +34,12 @@ class NamespaceUsage:
         *,
         now: float = 0,
         complete: bool = False,
+        defaults: Defaults | None = None,
     ) -> None:
         """`complete` says that the whole namespace was listed, and not only some workloads' pods."""
         self.complete = complete
+        self._defaults = defaults or Defaults()
+        self._finders = [(a.name, a.workload_of) for a in adapters(self._defaults.kinds) if a.workload_of]
         self.parts: list[Part] = []
         self._of_pod: dict[str, list[Part]] = {}
         # For each workload, its pods' names by UID.
@@ -45,7 +49,7 @@ class NamespaceUsage:
         for pod in pods:
             self._add_pod(pod, now)
         for claim in claims:
-            self._add(claim["metadata"], Part(role=LIVE, charge=claim_charge(Field(claim)["spec"])))
+            self._add_claim(claim)
         for volume in volumes:
             part = Part(role=LIVE, charge=volume_charge(Field(volume)))
             self._add(volume["metadata"], part)
@@ -88,16 +92,33 @@ class NamespaceUsage:
         ended = overdue or status.get("phase") in ("Succeeded", "Failed")
         part = Part(
             role=LEAVING if deleted_at else LIVE,
-            charge={POD_OBJECTS: ONE} if ended else pod_charge(pod["spec"], status),
+            charge={POD_OBJECTS: ONE}
+            if ended
+            else pod_charge(pod["spec"], status, version=self._defaults.version),
             traits=pod_traits(Field(pod["spec"]), best_effort=status.get("qosClass") == "BestEffort"),
         )
         self.parts.append(part)
         self._of_pod[meta["uid"]] = [] if ended else [part]
-        keys = _workloads(meta)
+        keys = self._workloads(meta)
         for key in keys:
             self._pods[key][meta["uid"]] = meta["name"]
         if not keys:
             self._orphans.append(meta)
+
+    def _workloads(self, pod: Json) -> list[Key]:
+        """Return the pod's controller, and each workload above it that an adapter recognises."""
+        controller = controller_of(pod)
+        keys = [(kind_name(controller.api_version, controller.kind), controller.name)] if controller else []
+        return keys + [(kind, name) for kind, workload_of in self._finders if (name := workload_of(pod))]
+
+    def _add_claim(self, claim: Json) -> None:
+        meta, owner = claim["metadata"], controller_of(claim["metadata"])
+        for_pod = (meta.get("annotations") or {}).get(_EXTENDED_CLAIM) == "true"
+        pod = self._of_pod.get(owner.uid) if owner and for_pod else None
+        charge = self._defaults.claim_charge(
+            claim_charge(Field(claim)["spec"]), pod[0].charge if pod else None
+        )
+        self._add(meta, Part(role=LIVE, charge=charge))
 
     def _add(self, meta: Json, part: Part) -> None:
         self.parts.append(part)
@@ -106,25 +127,7 @@ class NamespaceUsage:
 
 
 def _adopts(key: Key, ownership: Ownership, orphan: Json) -> bool:
-    """Return whether the workload's controller would adopt this pod, which has no owner.
-
-    Matching labels are not always enough: a copy of a pod made for debugging is not adopted.
-    """
-    (kind, name), labels = key, orphan.get("labels") or {}
-    if kind == "Deployment" and _HASH not in labels:
-        return False
-    if kind == "StatefulSet" and not re.fullmatch(rf"{re.escape(name)}-[0-9]+", orphan["name"]):
-        return False
-    return bool(ownership.labels) and ownership.labels.items() <= labels.items()
-
-
-def _workloads(meta: Json) -> list[Key]:
-    labels, controller = meta.get("labels") or {}, controller_of(meta)
-    keys = [(controller.kind, controller.name)] if controller else []
-    # A Deployment names each ReplicaSet after itself and the hash, which spares reading them.
-    suffix = f"-{labels.get(_HASH)}"
-    if controller and controller.kind == "ReplicaSet" and controller.name.endswith(suffix):
-        keys.append(("Deployment", controller.name.removesuffix(suffix)))
-    if APP_LABEL in labels:
-        keys.append((SPARK, labels[APP_LABEL]))
-    return keys
+    """Return whether the workload's controller would adopt this pod, which has no owner."""
+    adapter = find_adapter(key[0])
+    selected = ownership.labels and ownership.labels.items() <= labels_of(orphan).items()
+    return bool(selected and adapter and adapter.adopts(key[1], orphan))

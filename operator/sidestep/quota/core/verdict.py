@@ -70,10 +70,11 @@ def judge(change: Change, books: QuotaHeadroom, defaults: Defaults, now: float) 
             refusal = f"could never run: each run {_shortages(never)}"
         else:
             refusal, cautions = "", [f"{change} could not run just now: each run {refusal}"]
+    later: dict[str, str] = {}
     for outlook, since in () if refusal else _outlooks(change, before, after):
         if shortage := _shortages(list(growth(outlook.parts, since)), held=own):
-            cautions.append(f"{change} may not fit {outlook.when}: it {shortage}")
-            break
+            later.setdefault(outlook.when, shortage)
+    cautions += [f"{change} may not fit {when}: it {shortage}" for when, shortage in later.items()]
     needs: dict[str, dict[str, int]] = {}
     for line, amount in asked:
         needs.setdefault(line.quota, {})[line.key] = amount
@@ -111,8 +112,8 @@ def _obstacles(demand: Demand, headroom: QuotaHeadroom) -> Iterator[str]:
 
 def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[Outlook, Sequence[Part]]]:
     """Yield each later demand to warn about, with the demand that an earlier write was warned of."""
-    for outlook in after.outlooks:
-        yield outlook, before.outlooks[0].parts if before.outlooks else ()
+    for index, outlook in enumerate(after.outlooks):
+        yield outlook, before.outlooks[index].parts if index < len(before.outlooks) else ()
     if after.must_surge and any(part.count for part in before.parts) and change.replaces_pods(before, after):
         when = "during its rollout, which must add a pod before it removes one"
         # The first step adds a new pod to the old ones, and the last has one old pod left.

@@ -1,9 +1,14 @@
 """Works out the pods and volume claims that Kubernetes' own workload kinds will create."""
 
+import functools
+import re
+
 from msgspec.structs import replace
 
 from sidestep.model.owner import count_indexes
 from sidestep.model.quantity import ONE
+from sidestep.model.record import Json
+from sidestep.quota.core.adapters.adapter import Adapter, by_replica_set, has_condition, labels_of
 from sidestep.quota.core.charges import POD_OBJECTS, Part, volume_charge
 from sidestep.quota.core.defaults import Defaults
 from sidestep.quota.core.demand import Demand, Outlook, Ownership
@@ -11,6 +16,7 @@ from sidestep.quota.core.fields import Field
 from sidestep.quota.core.template import template_parts
 
 _REVISION = "deployment.kubernetes.io/revision"
+_HASH_LABEL = "pod-template-hash"
 _JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
 
 
@@ -42,21 +48,20 @@ def deployment(body: Field, defaults: Defaults) -> Demand:
     )
     replicas = 0 if dormant else spec["replicas"].count(1)
     pods = _copies(spec, replicas, defaults, keeps_pods=_rolled_out(body))
-    return replace(pods, must_surge=_must_surge(spec["strategy"], replicas))
+    rolls = spec["strategy"]["type"].text() != "Recreate"
+    return replace(pods, must_surge=rolls and must_surge(spec["strategy"]["rollingUpdate"], replicas))
 
 
-def _must_surge(strategy: Field, replicas: int) -> bool:
+def must_surge(rolling_update: Field, replicas: int) -> bool:
     """Return whether a rolling update has to add a pod before it may remove one."""
 
     def hundredths(name: str) -> int:
-        field = strategy["rollingUpdate"][name]
+        field = rolling_update[name]
         text = field.text() or "25%"
         return Field(text.removesuffix("%"), field.path).count() * (replicas if text.endswith("%") else 100)
 
     # maxUnavailable rounds down and maxSurge up. If both come to zero, one pod may be unavailable.
-    return strategy["type"].text() != "Recreate" and hundredths("maxUnavailable") < 100 <= (
-        hundredths("maxSurge") + 99
-    )
+    return hundredths("maxUnavailable") < 100 <= (hundredths("maxSurge") + 99)
 
 
 def stateful_set(body: Field, defaults: Defaults) -> Demand:
@@ -85,9 +90,7 @@ def job(body: Field, defaults: Defaults) -> Demand:
     left = status["active"].count() if succeeded else parallelism
     if spec["completions"]:
         left = max(0, spec["completions"].count() - succeeded - count_indexes(status["failedIndexes"].text()))
-    ended = any(
-        c["type"].text() in _JOB_ENDINGS and c["status"].text() == "True" for c in status["conditions"].each()
-    )
+    ended = has_condition(body, _JOB_ENDINGS)
     count = 0 if ended or spec["suspend"].flag() else min(parallelism, left)
     demand = _copies(spec, count, defaults, keeps_pods=bool(status["startTime"]))
     if not 0 < count < left:
@@ -100,3 +103,50 @@ def job(body: Field, defaults: Defaults) -> Demand:
 def cron_job(body: Field, defaults: Defaults) -> Demand:
     run = job(body["spec"]["jobTemplate"], defaults)
     return Demand(scheduled=True) if body["spec"]["suspend"].flag() else replace(run, scheduled=True)
+
+
+def _deployment_adopts(name: str, pod: Json) -> bool:
+    """Return whether the pod came from a ReplicaSet. A copy of a pod made for debugging has no hash."""
+    return _HASH_LABEL in labels_of(pod)
+
+
+def _stateful_set_adopts(name: str, pod: Json) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(name)}-[0-9]+", pod["name"]))
+
+
+_TEMPLATE = ("spec.template.metadata",)
+_apps = functools.partial(Adapter, group="apps", version="v1", templates=_TEMPLATE, scalable=True)
+
+DEPLOYMENT = _apps(
+    kind="Deployment",
+    plural="deployments",
+    demand=deployment,
+    children=("ReplicaSet",),
+    workload_of=by_replica_set(_HASH_LABEL),
+    adopts=_deployment_adopts,
+)
+STATEFUL_SET = _apps(
+    kind="StatefulSet", plural="statefulsets", demand=stateful_set, adopts=_stateful_set_adopts
+)
+REPLICA_SET = _apps(
+    kind="ReplicaSet", plural="replicasets", demand=replica_set, adopts=lambda name, pod: True
+)
+JOB = Adapter(
+    group="batch",
+    version="v1",
+    kind="Job",
+    plural="jobs",
+    demand=job,
+    templates=_TEMPLATE,
+    managed_by=("spec.managedBy", "kubernetes.io/job-controller"),
+    adopts=lambda name, pod: True,
+)
+# Its Jobs are not its `children`: a schedule reserves nothing, so each run is checked when it is created.
+CRON_JOB = Adapter(
+    group="batch",
+    version="v1",
+    kind="CronJob",
+    plural="cronjobs",
+    demand=cron_job,
+    templates=("spec.jobTemplate.spec.template.metadata", "spec.jobTemplate.metadata"),
+)

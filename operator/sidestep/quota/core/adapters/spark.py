@@ -9,6 +9,7 @@ import re
 from msgspec.structs import replace
 
 from sidestep.model.quantity import ONE
+from sidestep.quota.core.adapters.adapter import Adapter, by_label
 from sidestep.quota.core.charges import Part
 from sidestep.quota.core.defaults import Defaults
 from sidestep.quota.core.demand import Demand, Outlook, Ownership
@@ -163,3 +164,22 @@ def _memory(language: str, role: str, settings: Settings) -> int:
     if role == "executor" and language == "Python":
         size += mebibytes(settings["spark.executor.pyspark.memory"])
     return size
+
+
+APPLICATION = Adapter(
+    group="sparkoperator.k8s.io",
+    version="v1beta2",
+    kind="SparkApplication",
+    plural="sparkapplications",
+    demand=application,
+    templates=("spec.driver",),
+    workload_of=by_label(APP_LABEL),
+)
+SCHEDULED_APPLICATION = Adapter(
+    group="sparkoperator.k8s.io",
+    version="v1beta2",
+    kind="ScheduledSparkApplication",
+    plural="scheduledsparkapplications",
+    demand=scheduled_application,
+    templates=("spec.template.driver",),
+)
