@@ -3,9 +3,11 @@
 import importlib
 import os
 import sys
+import traceback
 
 import click
 
+from sidestep.cli import exit_status
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import printable
 
@@ -39,30 +41,51 @@ class Commands(click.Group):
         command: click.Command = importlib.import_module(COMMANDS[cmd_name]).command
         return command
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # Click would exit with 1, which must then mean only a negative verdict.
+            if ctx.ensure_object(exit_status.ExitStatuses).detailed:
+                ctx.exit(_stop_writing())
+            raise
+
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="sidestep")
+@exit_status.flag
 def sidestep() -> None:
     """Steer workloads off nodes that cannot start their pods."""
 
 
 def main() -> None:
+    statuses = exit_status.ExitStatuses()
     try:
-        code = sidestep.main(prog_name="sidestep", standalone_mode=False)
+        code = sidestep.main(prog_name="sidestep", standalone_mode=False, obj=statuses)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
         code = 0
     except click.ClickException as error:
-        code = _fail(error.format_message(), error.exit_code)
-    except SidestepError as error:
+        code = _fail(error.format_message(), statuses.failure if error.exit_code == 1 else error.exit_code)
+    except exit_status.NegativeVerdict as error:
         code = _fail(str(error), 1)
+    except SidestepError as error:
+        code = _fail(str(error), statuses.failure)
     except (click.Abort, KeyboardInterrupt):
         code = 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
+        code = _stop_writing()
+    except Exception:  # A bug is no verdict either, and Python would exit with 1.
+        traceback.print_exc()
+        code = statuses.failure
     sys.exit(code)
+
+
+def _stop_writing() -> int:
+    """Discard further output, since its reader has gone, and return the exit status for SIGPIPE."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 141
 
 
 def _fail(message: str, code: int) -> int:

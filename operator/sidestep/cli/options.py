@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from sidestep.cli import exit_status
 from sidestep.kube.client import Client
 from sidestep.kube.credentials import Credentials
 from sidestep.kube.impersonation import Impersonation
@@ -83,7 +84,7 @@ def impersonation(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def with_client(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
-    """Add the flags for the cluster and user, and run the coroutine with a Client as its first argument."""
+    """Add the flags that all cluster commands take, and run the coroutine with a Client as first argument."""
 
     @functools.wraps(function)
     def run(
@@ -97,7 +98,7 @@ def with_client(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
 
         return asyncio.run(connected())
 
-    return kubeconfig(context(impersonation(run)))
+    return kubeconfig(context(impersonation(exit_status.flag(run))))
 
 
 def scope(client: Client, namespace: str | None, all_namespaces: bool = False) -> str:

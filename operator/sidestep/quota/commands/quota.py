@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from sidestep.cli import options
+from sidestep.cli.exit_status import NegativeVerdict
 from sidestep.cli.output import print_data, print_table, say
 from sidestep.kube.client import Client
-from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json
 from sidestep.quota.commands.check import check, check_offline, classes_in, read_classes, standing
 from sidestep.quota.commands.files import described_kinds, sort_out
@@ -158,7 +158,7 @@ def _report(results: list[tuple[Change, Verdict]], notes: list[str], output: str
     if not print_data({"fits": not misfits, "items": items, "notCounted": notes}, output):
         _print_verdicts(items)
     if misfits:
-        raise SidestepError(f"{misfits} of {len(items)} workloads would not fit")
+        raise NegativeVerdict(f"{misfits} of {len(items)} workloads would not fit")
 
 
 def _workload_item(change: Change, verdict: Verdict) -> Json:
