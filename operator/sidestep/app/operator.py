@@ -73,7 +73,9 @@ async def run_operator(options: Options, *, clock: Clock = SYSTEM_CLOCK) -> None
     stop = asyncio.Event()
     # As PID 1 of a container, a process ignores the signals that it has no handler for.
     _stop_on_signals(stop)
-    async with connect(options.kubeconfig, options.context, clock=clock, retry_writes=False) as client:
+    async with connect(
+        options.kubeconfig, options.context, impersonate=options.impersonate, clock=clock, retry_writes=False
+    ) as client:
         runtime = await _assemble(options, client)
         watches, webhooks = Watches(runtime, subscribe=handlers.subscribe), WebhookServer(runtime)
 

@@ -67,6 +67,7 @@ def _https_url(ctx: click.Context, param: click.Parameter, value: str | None) ->
 @click.command("run", context_settings={"auto_envvar_prefix": "SIDESTEP"})
 @options.kubeconfig
 @options.context
+@options.impersonation
 @options.own_namespace()
 @click.option(
     "--mode", type=click.Choice(Mode, case_sensitive=False), default="enforce", help="The strongest mode."

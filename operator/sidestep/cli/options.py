@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from sidestep.cli import exit_status
-from sidestep.kube.client import Client
-from sidestep.kube.credentials import Credentials
+from sidestep.kube.client import Client, connect
 from sidestep.kube.impersonation import Impersonation
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import DEFAULT_NAMESPACE
@@ -91,10 +90,8 @@ def with_client(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
         *, kubeconfig: str | None, context: str | None, impersonate: Impersonation, **arguments: Any
     ) -> T:
         async def connected() -> T:
-            credentials = Credentials(kubeconfig, context, impersonate=impersonate)
-            await credentials.load()
-            async with credentials.session() as session:
-                return await function(Client(credentials, session), **arguments)
+            async with connect(kubeconfig, context, impersonate=impersonate) as client:
+                return await function(client, **arguments)
 
         return asyncio.run(connected())
 

@@ -9,6 +9,7 @@ from cachetools import TTLCache
 
 from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.kube.credentials import Credentials
+from sidestep.kube.impersonation import NO_IMPERSONATION, Impersonation
 from sidestep.kube.resources import DRA_GROUP, DRA_VERSIONS, Resource, api_root
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json, Record, clip
@@ -290,7 +291,7 @@ class Client:
         """Raise an error unless these Sidestep CRDs are installed."""
         if missing := [str(r) for r in resources if r not in await self.discover(r.api_version)]:
             raise SidestepError(
-                f"missing CRDs: {', '.join(missing)}; install them with `kubectl apply -f crds/`"
+                f"missing CRDs: {', '.join(missing)}; `sidestep doctor` says how to install them"
             )
 
 
@@ -301,9 +302,10 @@ async def connect(
     *,
     clock: Clock = SYSTEM_CLOCK,
     retry_writes: bool = True,
+    impersonate: Impersonation = NO_IMPERSONATION,
 ) -> AsyncIterator[Client]:
     """Load the credentials, and give a Client whose connections close when the block ends."""
-    credentials = Credentials(kubeconfig, context)
+    credentials = Credentials(kubeconfig, context, impersonate=impersonate)
     await credentials.load()
     async with credentials.session() as session:
         yield Client(credentials, session, clock=clock, retry_writes=retry_writes)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sidestep.kube.impersonation import NO_IMPERSONATION, Impersonation
 from sidestep.kube.lease import OperatorScope
 from sidestep.model.names import DEFAULT_NAMESPACE
 
@@ -10,6 +11,7 @@ from sidestep.model.names import DEFAULT_NAMESPACE
 class Options(OperatorScope):
     kubeconfig: str | None = None
     context: str | None = None
+    impersonate: Impersonation = NO_IMPERSONATION
     namespace: str = DEFAULT_NAMESPACE
     status_port: int = 8081
     webhook_url: str | None = None

@@ -14,6 +14,7 @@ from sidestep.kube.client import Client
 from sidestep.kube.credentials import Credentials
 from sidestep.kube.impersonation import Impersonation
 from sidestep.lab.cluster import start_lab
+from sidestep.lab.processes import free_port
 from tests.support.clock import FakeClock
 from tests.support.world import sidestep
 
@@ -120,6 +121,14 @@ def test_a_command_has_only_the_rights_of_the_user_that_it_acts_as(lab, tmp_path
     as_jane = kubeconfig(lab, tmp_path, {"token": lab.token, "as": "jane"})
     assert 'User "jane" cannot list' in quota(path=as_jane).stderr
     assert quota("--as=").returncode == 2
+
+
+def test_the_operator_acts_as_another_user_too(lab):
+    refused = sidestep(
+        "run", "--as=system:anonymous", f"--status-port={free_port()}", kubeconfig=lab.kubeconfig
+    )
+    assert refused.returncode == 1
+    assert 'User "system:anonymous" cannot' in refused.stderr
 
 
 @pytest.mark.parametrize("provide", [True, False])
