@@ -451,6 +451,18 @@ spec:
                       description: The nodes on which the same probe passed meanwhile.
                     expiresAt: {type: string, format: date-time, description: When it ends. Only the basis Pods
                         has this.}
+              avoidedBy:
+                type: array
+                maxItems: 20
+                description: 'Programs that keep failing there and not elsewhere. With crashes: Enforce their pods
+                  avoid the node, whatever its state.'
+                items:
+                  type: object
+                  properties:
+                    namespace: {type: string, description: The pods' namespace.}
+                    program: {type: string, description: 'The pods'' images, without tags.'}
+                    since: {type: string, format: date-time, description: When this was found.}
+                    expiresAt: {type: string, format: date-time, description: When it ends.}
               evidence:
                 type: array
                 maxItems: 10

@@ -138,3 +138,23 @@ def in_scope(pod: Pod, scope: Scope, store: Store) -> bool:
         if classes is None or not classes.isdisjoint(scope.device_classes):
             return True
     return bool(scope.csi_drivers) and not csi_drivers_of(pod, store).isdisjoint(scope.csi_drivers)
+
+
+def quarantines_for(pod: Pod, store: Store, now: float, *, crashes: Mode = Mode.OBSERVE) -> list[Quarantine]:
+    """Return all that this pod should keep away from, under Enforce or Observe.
+
+    With `crashes` at Enforce, that includes the nodes on which only its own program keeps failing.
+    """
+    found = [quarantine for quarantine in quarantines(store, now) if in_scope(pod, quarantine.scope, store)]
+    if crashes is not Mode.ENFORCE or quarantine_mode(store, now) is Mode.DISABLED:
+        return found
+    for record in store.health_by_program[pod.namespace, pod.program]:
+        spec, status = record.spec, record.status
+        overruled = spec.override_at(now) or spec.clears(status) or any(q.name == record.name for q in found)
+        if not overruled and describes_present_node(record, store):
+            found += [
+                Quarantine(record.name, None, EVERY_POD, Basis.PODS, Reason.PODS_CRASH, entry.since)
+                for entry in status.avoided_by
+                if (entry.namespace, entry.program) == (pod.namespace, pod.program) and now < entry.expires_at
+            ]
+    return found

@@ -14,6 +14,7 @@ from sidestep.model.times import format_time, parse_time
 MAX_EVIDENCE = 10
 MAX_PROBES = 12
 MAX_INCIDENTS = 20
+MAX_AVOIDED_BY = 20
 # The name of the probe that only asks for a pod sandbox.
 BUILT_IN = "built-in"
 
@@ -55,6 +56,8 @@ class Reason(enum.StrEnum):
     NOT_PROBED = "NotProbed"
     NO_CONTROLS = "NoControls"
     CONTROLS_FAILED = "ControlsFailed"
+    PODS_CRASH = "PodsCrash"
+    VOLUMES_FAIL = "VolumesFail"
     CAP_REACHED = "CapReached"
     RELEASED = "Released"
     CLEARED = "Cleared"
@@ -147,6 +150,15 @@ class Fault(_Part, frozen=True, kw_only=True):
     expires_at: float = 0.0
 
 
+class CrashingWorkload(_Part, frozen=True, kw_only=True):
+    """A namespace's program that keeps failing on the node and not elsewhere, so that it alone avoids it."""
+
+    namespace: str = ""
+    program: str = ""
+    since: float = 0.0
+    expires_at: float = 0.0
+
+
 class Incident(_Part, frozen=True, kw_only=True):
     """One quarantine and what it cost. `until` is 0 while it lasts."""
 
@@ -189,7 +201,8 @@ class Status(_Part, frozen=True, kw_only=True):
     # The last `spec.clearedAt` that the operator has acted on.
     cleared_at: float = 0.0
     faults: tuple[Fault, ...] = ()
-    # These three are newest first.
+    # These four are newest first.
+    avoided_by: tuple[CrashingWorkload, ...] = ()
     evidence: tuple[FailedWorkload, ...] = ()
     probes: tuple[ProbeRun, ...] = ()
     incidents: tuple[Incident, ...] = ()

@@ -1,5 +1,6 @@
 """The record of a pod."""
 
+import re
 import sys
 import zlib
 from functools import lru_cache
@@ -82,6 +83,8 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     index_failures: int = 0
     # The drivers of its inline CSI volumes.
     inline_csi_drivers: tuple[str, ...] = ()
+    # Its images without their tags, by which one-off Jobs are known to run the same program.
+    program: str = ""
 
     @property
     def finished(self) -> bool:
@@ -158,8 +161,14 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         troubles=troubles_of(containers),
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
+        program=_program(tuple(container.get("image", "") for container in spec.get("containers") or ())),
         inline_csi_drivers=tuple(sys.intern(csi["driver"]) for v in volumes if (csi := v.get("csi"))),
     )
+
+
+@lru_cache(maxsize=2048)
+def _program(images: tuple[str, ...]) -> str:
+    return clip(",".join(re.sub(r"(:[^/@:]*)?(@.*)?$", "", image[:512], count=1) for image in images), 128)
 
 
 def _images(spec: Json) -> str:

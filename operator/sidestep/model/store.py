@@ -84,6 +84,9 @@ class Store:
         self.quarantine_records = self.node_health.index(
             lambda h: (True,) if h.spec.override or h.status.state is State.QUARANTINED else ()
         )
+        self.health_by_program = self.node_health.index(
+            lambda h: [(entry.namespace, entry.program) for entry in h.status.avoided_by]
+        )
         self._answers: LRUCache[Hashable, Any] = LRUCache(maxsize=64)
         self._held: dict[str, Resources] = {}
         self._priorities: dict[int, int] = {}
