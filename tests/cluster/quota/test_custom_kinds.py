@@ -14,7 +14,7 @@ from tests.support import build
 from tests.support import custom_kinds as kinds
 from tests.support.kube import Kube, Refused, eventually
 from tests.support.quota import ENFORCE, await_quota_webhook, deployment, job, reservations, set_quota
-from tests.support.world import ROOT, WEBHOOK_KINDS, metric, world_in
+from tests.support.world import ROOT, WEBHOOK_KINDS, metric, token_of, world_in
 
 KINDS = [*(builder("any", 2)["kind"] for builder in kinds.BUILDERS), "ClusterTrainingRuntime", "CloneSet"]
 
@@ -176,3 +176,18 @@ def test_both_webhook_configurations_ask_aks_to_leave_them_alone(world):
     for kind in WEBHOOK_KINDS:
         annotations = world.kube.get(kind, "sidestep")["metadata"]["annotations"]
         assert annotations["admissions.enforcer/disabled"] == "true"
+
+
+def test_a_reservation_stands_for_a_reader_who_may_not_get_the_runtime(world, kube):
+    kinds.create(kube, kinds.train_job("llm", 3))
+    groups = ["", "sidestep.dev", "trainer.kubeflow.org"]
+    rules = [{"apiGroups": groups, "resources": ["*"], "verbs": ["get", "list"]}]
+    kube.create({"kind": "Role", "metadata": {"name": "ci"}, "rules": rules})
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "ci"}
+    subjects = [{"kind": "ServiceAccount", "name": "default", "namespace": kube.namespace}]
+    kube.create({"kind": "RoleBinding", "metadata": {"name": "ci"}, "roleRef": role, "subjects": subjects})
+    kubeconfig = world.lab.plane.write_kubeconfig("tenant.kubeconfig", token_of(kube, "default"))
+
+    result = world.cli("quota", "-n", kube.namespace, "-o", "json", kubeconfig=kubeconfig)
+
+    assert json.loads(result.stdout)["items"][0]["reserved"] == {"requests.cpu": "3"}
