@@ -5,5 +5,6 @@ resources:
 - chart/files/crds.yaml
 - base/namespace.yaml
 - base/rbac.yaml
+- base/probes.yaml
 - base/operator.yaml
 - base/webhooks.yaml

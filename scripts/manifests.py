@@ -23,7 +23,7 @@ COMPONENTS = {
     "no-webhooks": ["webhooks.enabled=false"],
     "node-label": ["rbac.labelNodes=true"],
 }
-_BASE = ("namespace.yaml", "rbac.yaml", "operator.yaml", "webhooks.yaml")
+_BASE = ("namespace.yaml", "rbac.yaml", "probes.yaml", "operator.yaml", "webhooks.yaml")
 
 
 class _Dumper(yaml.SafeDumper):

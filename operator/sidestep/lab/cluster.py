@@ -22,6 +22,9 @@ from sidestep.model.errors import SidestepError
 from sidestep.model.names import DEFAULT_NAMESPACE
 from sidestep.model.record import Json
 
+# As in the shipped manifests, which a wheel does not hold.
+PROBE_PRIORITY_CLASS = {"metadata": {"name": "sidestep-probe"}, "value": -100, "preemptionPolicy": "Never"}
+
 
 @dataclass
 class OperatorProcess:
@@ -53,6 +56,7 @@ class Lab:
         self.operators: list[OperatorProcess] = []
 
     def install_crds(self) -> None:
+        """Create the CRDs, Sidestep's namespace and the probes' PriorityClass."""
         package = Path(__file__).parents[1]
         # A wheel has the CRDs inside the package, and a checkout at its root.
         folder = next(path for path in (package / "crds", package.parents[1] / "crds") if path.is_dir())
@@ -61,6 +65,7 @@ class Lab:
             spec = self.api.create(CRDS, yaml.safe_load(file.read_text()))["spec"]
             paths.append(f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}")
         self.api.create(NAMESPACES, {"metadata": {"name": DEFAULT_NAMESPACE}})
+        self.api.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", PROBE_PRIORITY_CLASS)
         self.processes.wait_for(lambda: all(map(self.api.answers, paths)), "the CRDs")
 
     def add_node(

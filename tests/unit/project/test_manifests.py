@@ -9,6 +9,8 @@ import yaml
 from scripts import ROOT, generate, manifests
 from sidestep.kube import webhooks
 from sidestep.lab.binaries import control_plane_binaries
+from sidestep.lab.cluster import PROBE_PRIORITY_CLASS
+from sidestep.nodehealth.core.probes import PRIORITY_CLASS
 
 
 def from_helm(*values, **options):
@@ -95,3 +97,12 @@ def test_a_described_quota_kind_gets_its_webhook_rule_and_its_right():
     assert rule | {"verbs": ["get"]} in chart["ClusterRole", "sidestep"]["rules"]
     for resource in webhooks.CONFIGURATIONS:
         assert chart[resource.kind, "sidestep"]["metadata"]["annotations"] == webhooks.ANNOTATIONS
+
+
+def test_the_lab_and_the_chart_have_the_priority_class_that_probes_name():
+    shipped = from_helm()["PriorityClass", PRIORITY_CLASS]
+    assert shipped["value"] < -10 and shipped["preemptionPolicy"] == "Never"
+    assert {
+        "metadata": {"name": PRIORITY_CLASS},
+        **{key: shipped[key] for key in ("value", "preemptionPolicy")},
+    } == PROBE_PRIORITY_CLASS
