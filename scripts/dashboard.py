@@ -29,6 +29,7 @@ def _legend(labels: tuple[str, ...]) -> str:
 
 
 _LATENCY = "sum by (webhook, le) (rate(sidestep_webhook_duration_seconds_bucket[$__rate_interval]))"
+_PROBE_TIME = "sum by (le) (rate(sidestep_probe_duration_seconds_bucket[$__rate_interval]))"
 _CERTIFICATE = "min(sidestep_certificate_expiry_timestamp_seconds > 0) - time()"
 _SHARE = (
     "max by (resource) (sidestep_capacity_requested) / max by (resource) (sidestep_capacity_allocatable > 0)"
@@ -41,6 +42,19 @@ ROWS = {
         Panel("Leaders", "sum(sidestep_leader)", kind="stat"),
         Panel("Paused", "max(sidestep_paused)", unit="bool_yes_no", kind="stat"),
         Panel("Certificate expires in", _CERTIFICATE, unit="s", kind="stat"),
+    ],
+    "Node health": [
+        _level("Nodes quarantined", "sidestep_nodes_quarantined"),
+        _level("Zones and pools quarantined", "sidestep_domains_quarantined"),
+        _level("Age of the oldest quarantine", "sidestep_quarantine_oldest_age_seconds", unit="s"),
+        _level("Nodes that cannot be quarantined", "sidestep_nodes_not_quarantined", "reason"),
+        _rate("Pods kept off quarantined nodes", "sidestep_quarantine_pods_steered_total"),
+        _rate("Pods lost to quarantined nodes", "sidestep_quarantine_pods_lost_total"),
+        _rate("Quarantines begun", "sidestep_quarantines_total", "basis"),
+        Panel("Node health is ready", "min(sidestep_node_health_ready)", "ready", "bool_yes_no"),
+        _rate("Accusations", "sidestep_node_accusations_total"),
+        _rate("Probes", "sidestep_probes_total", "result"),
+        Panel("Probe duration, p90", f"histogram_quantile(0.9, {_PROBE_TIME})", "p90", "s"),
     ],
     "Steering": [
         _level("Workloads steered", "sidestep_workloads_steered"),

@@ -18,6 +18,12 @@ tests:
       - {series: 'sidestep_certificate_expiry_timestamp_seconds{instance="a"}', values: 9000000x800}
       - {series: 'sidestep_certificate_expiry_timestamp_seconds{instance="b"}', values: 0x800}
       - {series: sidestep_nodes_suspect, values: 0x800}
+      # One node fails, costs two pods, and is repaired within ten minutes.
+      - {series: sidestep_quarantine_oldest_age_seconds, values: 0x5 0+60x9 0x785}
+      - {series: sidestep_quarantine_pods_lost_total, values: 0x5 2x795}
+      - {series: sidestep_domains_quarantined, values: 0x800}
+      - {series: 'sidestep_nodes_not_quarantined{reason="NoControls"}', values: 0x4 1 0x795}
+      - {series: sidestep_node_health_ready, values: 1x4 0 1x795}
       - {series: 'sidestep_workloads_blocked{reason="Observe"}', values: 3x800}
       - {series: sidestep_policies_invalid, values: 0x800}
       - {series: 'sidestep_capacity_nodes{state="Usable"}', values: 5x800}
@@ -42,6 +48,11 @@ tests:
       - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="+Inf"}', values: 0+10x800}
       - {series: sidestep_certificate_expiry_timestamp_seconds, values: 90000x800}
       - {series: sidestep_nodes_suspect, values: 1x800}
+      - {series: sidestep_quarantine_oldest_age_seconds, values: 0+60x800}
+      - {series: sidestep_quarantine_pods_lost_total, values: 0+1x800}
+      - {series: sidestep_domains_quarantined, values: 1x800}
+      - {series: 'sidestep_nodes_not_quarantined{reason="CapReached"}', values: 2x800}
+      - {series: sidestep_node_health_ready, values: 0x800}
       - {series: 'sidestep_workloads_blocked{reason="Other"}', values: 1x800}
       - {series: sidestep_policies_invalid, values: 1x800}
       - {series: 'sidestep_capacity_nodes{state="Usable"}', values: 7x800}
@@ -61,9 +72,26 @@ tests:
           - {labels: '{alertname="SidestepErrors"}', value: 1}
           - {labels: '{alertname="SidestepCertificateExpiring"}', value: 1}
           - {labels: '{alertname="SidestepPaused"}', value: 1}
+          - {labels: '{alertname="SidestepNodeQuarantined"}', value: 1}
+          - {labels: '{alertname="SidestepDomainQuarantined"}', value: 1}
+          - {labels: '{alertname="SidestepQuarantineHeldBack"}', value: 1}
+          - {labels: '{alertname="SidestepQuarantineLosingPods"}', value: 1}
           - {labels: '{alertname="SidestepSuspectNodes"}', value: 1}
           - {labels: '{alertname="SidestepEvictionBlocked"}', value: 1}
           - {labels: '{alertname="SidestepPolicyInvalid"}', value: 1}
           - {labels: '{alertname="SidestepCapacityUnusable"}', value: 1}
           - {labels: '{alertname="SidestepClaimsStuck"}', value: 1}
           - {labels: '{alertname="SidestepQuotaUnreserved"}', value: 1}
+
+  - name: in the middle of an upgrade, with the NodeHealth CRD missing
+    interval: 1m
+    input_series:
+      - {series: sidestep_ready, values: 1x30}
+      - {series: 'sidestep_node_health_ready{instance="a"}', values: 0x30}
+      - {series: 'sidestep_node_health_ready{instance="b"}', values: 1x30}
+      - {series: 'sidestep_nodes_not_quarantined{reason="CapReached"}', values: 0x30}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="SidestepNodeHealthNotReady"}', value: 1}

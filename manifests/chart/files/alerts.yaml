@@ -57,13 +57,48 @@ groups:
         annotations:
           summary: Sidestep has been paused for 12 hours.
           description: It only observes until `sidestep resume`.
+      - alert: SidestepNodeQuarantined
+        expr: max(sidestep_quarantine_oldest_age_seconds) > 15 * 60
+        labels: {severity: warning}
+        annotations:
+          summary: A node has been quarantined for over 15 minutes.
+          description: It is released once it works again. `sidestep nodes` names it and says what is wrong.
+      - alert: SidestepDomainQuarantined
+        expr: max(sidestep_domains_quarantined) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A whole zone or pool cannot start pods.
+          description: Replacing its nodes will not help. `sidestep nodes` names it and says what is wrong.
+      - alert: SidestepQuarantineHeldBack
+        expr: max by (reason) (sidestep_nodes_not_quarantined) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods fail on nodes that cannot be quarantined.
+          description: "{{ $value }} node(s) are held back by {{ $labels.reason }}. `sidestep doctor` says what to do."
+      - alert: SidestepNodeHealthNotReady
+        # The alert above has the reasons that concern a node.
+        expr: min(sidestep_node_health_ready) == 0 unless max(sidestep_nodes_not_quarantined) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Sidestep cannot record quarantines, or cannot mark nodes.
+          description: A CRD or a right is missing. `sidestep doctor` names it.
+      - alert: SidestepQuarantineLosingPods
+        expr: sum(increase(sidestep_quarantine_pods_lost_total[5m])) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Pods keep landing on quarantined nodes.
+          description: They have not opted in, or the mode is Observe. Opt them in, or set `nodeHealth.taint`.
       - alert: SidestepSuspectNodes
         expr: max(sidestep_nodes_suspect) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: Ready nodes cannot start pods.
-          description: "Several workloads avoid {{ $value }} node(s), which need repair. `sidestep status -A` names them."
+          description: "{{ $value }} node(s) are quarantined, or avoided by several workloads. `sidestep status -A` names them."
       - alert: SidestepEvictionBlocked
         expr: max by (reason) (sidestep_workloads_blocked{reason!~"Observe|EvictionDisabled"}) > 0
         for: 1h

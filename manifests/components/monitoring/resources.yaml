@@ -7,51 +7,70 @@ metadata:
   labels: {app.kubernetes.io/name: sidestep, grafana_dashboard: '1'}
 data: {sidestep.json: '{"panels":[{"gridPos":{"h":1,"w":24,"x":0,"y":0},"id":1,"title":"Health","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":4,"w":6,"x":0,"y":1},"id":2,"options":{"colorMode":"none"},"targets":[{"expr":"sum(sidestep_ready)","legendFormat":"","refId":"A"}],"title":"Ready
     replicas","type":"stat"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":4,"w":6,"x":6,"y":1},"id":3,"options":{"colorMode":"none"},"targets":[{"expr":"sum(sidestep_leader)","legendFormat":"","refId":"A"}],"title":"Leaders","type":"stat"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bool_yes_no"},"overrides":[]},"gridPos":{"h":4,"w":6,"x":12,"y":1},"id":4,"options":{"colorMode":"none"},"targets":[{"expr":"max(sidestep_paused)","legendFormat":"","refId":"A"}],"title":"Paused","type":"stat"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":4,"w":6,"x":18,"y":1},"id":5,"options":{"colorMode":"none"},"targets":[{"expr":"min(sidestep_certificate_expiry_timestamp_seconds
-    \u003e 0) - time()","legendFormat":"","refId":"A"}],"title":"Certificate expires in","type":"stat"},{"gridPos":{"h":1,"w":24,"x":0,"y":5},"id":6,"title":"Steering","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":6},"id":7,"options":{},"targets":[{"expr":"max
-    by () (sidestep_workloads_steered)","legendFormat":"Workloads steered","refId":"A"}],"title":"Workloads steered","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":6},"id":8,"options":{},"targets":[{"expr":"max
-    by () (sidestep_nodes_avoided)","legendFormat":"Nodes avoided","refId":"A"}],"title":"Nodes avoided","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":6},"id":9,"options":{},"targets":[{"expr":"max
-    by () (sidestep_nodes_suspect)","legendFormat":"Suspect nodes","refId":"A"}],"title":"Suspect nodes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":6},"id":10,"options":{},"targets":[{"expr":"max
+    \u003e 0) - time()","legendFormat":"","refId":"A"}],"title":"Certificate expires in","type":"stat"},{"gridPos":{"h":1,"w":24,"x":0,"y":5},"id":6,"title":"Node
+    health","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":6},"id":7,"options":{},"targets":[{"expr":"max
+    by () (sidestep_nodes_quarantined)","legendFormat":"Nodes quarantined","refId":"A"}],"title":"Nodes quarantined","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":6},"id":8,"options":{},"targets":[{"expr":"max
+    by () (sidestep_domains_quarantined)","legendFormat":"Zones and pools quarantined","refId":"A"}],"title":"Zones
+    and pools quarantined","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":6},"id":9,"options":{},"targets":[{"expr":"max
+    by () (sidestep_quarantine_oldest_age_seconds)","legendFormat":"Age of the oldest quarantine","refId":"A"}],"title":"Age
+    of the oldest quarantine","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":6},"id":10,"options":{},"targets":[{"expr":"max
+    by (reason) (sidestep_nodes_not_quarantined)","legendFormat":"{{reason}}","refId":"A"}],"title":"Nodes that
+    cannot be quarantined","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":14},"id":11,"options":{},"targets":[{"expr":"sum
+    by () (rate(sidestep_quarantine_pods_steered_total[$__rate_interval]))","legendFormat":"Pods kept off quarantined
+    nodes","refId":"A"}],"title":"Pods kept off quarantined nodes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":14},"id":12,"options":{},"targets":[{"expr":"sum
+    by () (rate(sidestep_quarantine_pods_lost_total[$__rate_interval]))","legendFormat":"Pods lost to quarantined
+    nodes","refId":"A"}],"title":"Pods lost to quarantined nodes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":14},"id":13,"options":{},"targets":[{"expr":"sum
+    by (basis) (rate(sidestep_quarantines_total[$__rate_interval]))","legendFormat":"{{basis}}","refId":"A"}],"title":"Quarantines
+    begun","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bool_yes_no"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":14},"id":14,"options":{},"targets":[{"expr":"min(sidestep_node_health_ready)","legendFormat":"ready","refId":"A"}],"title":"Node
+    health is ready","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":22},"id":15,"options":{},"targets":[{"expr":"sum
+    by () (rate(sidestep_node_accusations_total[$__rate_interval]))","legendFormat":"Accusations","refId":"A"}],"title":"Accusations","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":22},"id":16,"options":{},"targets":[{"expr":"sum
+    by (result) (rate(sidestep_probes_total[$__rate_interval]))","legendFormat":"{{result}}","refId":"A"}],"title":"Probes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":22},"id":17,"options":{},"targets":[{"expr":"histogram_quantile(0.9,
+    sum by (le) (rate(sidestep_probe_duration_seconds_bucket[$__rate_interval])))","legendFormat":"p90","refId":"A"}],"title":"Probe
+    duration, p90","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":30},"id":18,"title":"Steering","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":31},"id":19,"options":{},"targets":[{"expr":"max
+    by () (sidestep_workloads_steered)","legendFormat":"Workloads steered","refId":"A"}],"title":"Workloads steered","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":31},"id":20,"options":{},"targets":[{"expr":"max
+    by () (sidestep_nodes_avoided)","legendFormat":"Nodes avoided","refId":"A"}],"title":"Nodes avoided","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":31},"id":21,"options":{},"targets":[{"expr":"max
+    by () (sidestep_nodes_suspect)","legendFormat":"Suspect nodes","refId":"A"}],"title":"Suspect nodes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":31},"id":22,"options":{},"targets":[{"expr":"max
     by (reason) (sidestep_workloads_blocked)","legendFormat":"{{reason}}","refId":"A"}],"title":"Workloads whose
-    eviction is blocked","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":14},"id":11,"options":{},"targets":[{"expr":"sum
+    eviction is blocked","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":39},"id":23,"options":{},"targets":[{"expr":"sum
     by (mode) (rate(sidestep_pod_failures_total[$__rate_interval]))","legendFormat":"{{mode}}","refId":"A"}],"title":"Pod
-    failures counted","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":14},"id":12,"options":{},"targets":[{"expr":"sum
+    failures counted","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":39},"id":24,"options":{},"targets":[{"expr":"sum
     by (path) (rate(sidestep_pods_steered_total[$__rate_interval]))","legendFormat":"{{path}}","refId":"A"}],"title":"Pods
-    steered","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":14},"id":13,"options":{},"targets":[{"expr":"sum
-    by (cause) (rate(sidestep_evictions_total[$__rate_interval]))","legendFormat":"{{cause}}","refId":"A"}],"title":"Evictions","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":14},"id":14,"options":{},"targets":[{"expr":"sum
+    steered","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":39},"id":25,"options":{},"targets":[{"expr":"sum
+    by (cause) (rate(sidestep_evictions_total[$__rate_interval]))","legendFormat":"{{cause}}","refId":"A"}],"title":"Evictions","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":39},"id":26,"options":{},"targets":[{"expr":"sum
     by () (rate(sidestep_pods_backed_off_total[$__rate_interval]))","legendFormat":"Pods backed off","refId":"A"}],"title":"Pods
-    backed off","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":22},"id":15,"title":"Capacity","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"percentunit"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":23},"id":16,"options":{},"targets":[{"expr":"max
+    backed off","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":47},"id":27,"title":"Capacity","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"percentunit"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":48},"id":28,"options":{},"targets":[{"expr":"max
     by (resource) (sidestep_capacity_requested) / max by (resource) (sidestep_capacity_allocatable \u003e 0)","legendFormat":"{{resource}}","refId":"A"}],"title":"Requested,
-    of allocatable","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":23},"id":17,"options":{},"targets":[{"expr":"max
-    by (state) (sidestep_capacity_nodes)","legendFormat":"{{state}}","refId":"A"}],"title":"Nodes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":23},"id":18,"options":{},"targets":[{"expr":"max
+    of allocatable","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":48},"id":29,"options":{},"targets":[{"expr":"max
+    by (state) (sidestep_capacity_nodes)","legendFormat":"{{state}}","refId":"A"}],"title":"Nodes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":48},"id":30,"options":{},"targets":[{"expr":"max
     by (state) (sidestep_capacity_free{resource=\"cpu\"})","legendFormat":"{{state}}","refId":"A"}],"title":"Free
-    CPU cores","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bytes"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":31},"id":19,"options":{},"targets":[{"expr":"max
+    CPU cores","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bytes"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":56},"id":31,"options":{},"targets":[{"expr":"max
     by (state) (sidestep_capacity_free{resource=\"memory\"})","legendFormat":"{{state}}","refId":"A"}],"title":"Free
-    memory","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":31},"id":20,"options":{},"targets":[{"expr":"max
+    memory","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":56},"id":32,"options":{},"targets":[{"expr":"max
     by (resource, state) (sidestep_capacity_free{resource=~\".+/.+\"})","legendFormat":"{{resource}} {{state}}","refId":"A"}],"title":"Free
-    GPUs and devices","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":31},"id":21,"options":{},"targets":[{"expr":"max
+    GPUs and devices","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":56},"id":33,"options":{},"targets":[{"expr":"max
     by (resource) (sidestep_capacity_unscheduled{resource=~\"cpu|pods|.+/.+\"})","legendFormat":"{{resource}}","refId":"A"}],"title":"Waiting
-    for a node","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":39},"id":22,"title":"DRA claims","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":40},"id":23,"options":{},"targets":[{"expr":"max
-    by (reason) (sidestep_claim_findings)","legendFormat":"{{reason}}","refId":"A"}],"title":"Claims with a finding","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":40},"id":24,"options":{},"targets":[{"expr":"sum
-    by (reason) (rate(sidestep_claim_repairs_total[$__rate_interval]))","legendFormat":"{{reason}}","refId":"A"}],"title":"Repairs","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":40},"id":25,"options":{},"targets":[{"expr":"sum
+    for a node","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":64},"id":34,"title":"DRA claims","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":65},"id":35,"options":{},"targets":[{"expr":"max
+    by (reason) (sidestep_claim_findings)","legendFormat":"{{reason}}","refId":"A"}],"title":"Claims with a finding","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":65},"id":36,"options":{},"targets":[{"expr":"sum
+    by (reason) (rate(sidestep_claim_repairs_total[$__rate_interval]))","legendFormat":"{{reason}}","refId":"A"}],"title":"Repairs","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":65},"id":37,"options":{},"targets":[{"expr":"sum
     by (cause) (rate(sidestep_claim_repairs_abandoned_total[$__rate_interval]))","legendFormat":"{{cause}}","refId":"A"}],"title":"Repairs
-    abandoned","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":48},"id":26,"title":"Quota","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":49},"id":27,"options":{},"targets":[{"expr":"sum
+    abandoned","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":73},"id":38,"title":"Quota","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":0,"y":74},"id":39,"options":{},"targets":[{"expr":"sum
     by (verdict) (rate(sidestep_quota_verdicts_total[$__rate_interval]))","legendFormat":"{{verdict}}","refId":"A"}],"title":"Workloads
-    judged","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":49},"id":28,"options":{},"targets":[{"expr":"max
-    by () (sidestep_quota_reservations)","legendFormat":"Reservations","refId":"A"}],"title":"Reservations","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":49},"id":29,"options":{},"targets":[{"expr":"sum
+    judged","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":8,"y":74},"id":40,"options":{},"targets":[{"expr":"max
+    by () (sidestep_quota_reservations)","legendFormat":"Reservations","refId":"A"}],"title":"Reservations","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":8,"x":16,"y":74},"id":41,"options":{},"targets":[{"expr":"sum
     by () (rate(sidestep_quota_unreserved_total[$__rate_interval]))","legendFormat":"Admitted without a reservation","refId":"A"}],"title":"Admitted
-    without a reservation","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":57},"id":30,"title":"Operator","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":58},"id":31,"options":{},"targets":[{"expr":"sum
+    without a reservation","type":"timeseries"},{"gridPos":{"h":1,"w":24,"x":0,"y":82},"id":42,"title":"Operator","type":"row"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":83},"id":43,"options":{},"targets":[{"expr":"sum
     by (webhook) (rate(sidestep_webhook_requests_total[$__rate_interval]))","legendFormat":"{{webhook}}","refId":"A"}],"title":"Webhook
-    requests","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":58},"id":32,"options":{},"targets":[{"expr":"histogram_quantile(0.99,
+    requests","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":83},"id":44,"options":{},"targets":[{"expr":"histogram_quantile(0.99,
     sum by (webhook, le) (rate(sidestep_webhook_duration_seconds_bucket[$__rate_interval])))","legendFormat":"{{webhook}}","refId":"A"}],"title":"Webhook
-    latency, p99","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":58},"id":33,"options":{},"targets":[{"expr":"sum
+    latency, p99","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":83},"id":45,"options":{},"targets":[{"expr":"sum
     by (webhook) (rate(sidestep_webhook_failures_total[$__rate_interval]))","legendFormat":"{{webhook}}","refId":"A"}],"title":"Admitted
-    unchanged after a failure","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":58},"id":34,"options":{},"targets":[{"expr":"sum
+    unchanged after a failure","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":83},"id":46,"options":{},"targets":[{"expr":"sum
     by (verb, resource, result) (rate(sidestep_writes_total[$__rate_interval]))","legendFormat":"{{verb}} {{resource}}
-    {{result}}","refId":"A"}],"title":"Writes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":66},"id":35,"options":{},"targets":[{"expr":"sum
-    by (loop) (rate(sidestep_errors_total[$__rate_interval]))","legendFormat":"{{loop}}","refId":"A"}],"title":"Errors","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":66},"id":36,"options":{},"targets":[{"expr":"max
+    {{result}}","refId":"A"}],"title":"Writes","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"ops"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":0,"y":91},"id":47,"options":{},"targets":[{"expr":"sum
+    by (loop) (rate(sidestep_errors_total[$__rate_interval]))","legendFormat":"{{loop}}","refId":"A"}],"title":"Errors","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"s"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":6,"y":91},"id":48,"options":{},"targets":[{"expr":"max
     by (resource) (sidestep_watch_age_seconds)","legendFormat":"{{resource}}","refId":"A"}],"title":"Time since
-    a watch was opened","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":66},"id":37,"options":{},"targets":[{"expr":"max
-    by (resource) (sidestep_store_objects)","legendFormat":"{{resource}}","refId":"A"}],"title":"Objects in memory","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bytes"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":66},"id":38,"options":{},"targets":[{"expr":"process_resident_memory_bytes
+    a watch was opened","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"short"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":12,"y":91},"id":49,"options":{},"targets":[{"expr":"max
+    by (resource) (sidestep_store_objects)","legendFormat":"{{resource}}","refId":"A"}],"title":"Objects in memory","type":"timeseries"},{"datasource":{"type":"prometheus","uid":"${source}"},"fieldConfig":{"defaults":{"min":0,"unit":"bytes"},"overrides":[]},"gridPos":{"h":8,"w":6,"x":18,"y":91},"id":50,"options":{},"targets":[{"expr":"process_resident_memory_bytes
     and on (job, instance) sidestep_build_info","legendFormat":"{{instance}}","refId":"A"}],"title":"Memory","type":"timeseries"}],"refresh":"1m","schemaVersion":39,"templating":{"list":[{"label":"Data
     source","name":"source","query":"prometheus","type":"datasource"}]},"time":{"from":"now-6h","to":"now"},"title":"Sidestep","uid":"sidestep"}'}
 ---
@@ -114,12 +133,41 @@ spec:
       labels: {severity: info}
       annotations: {summary: Sidestep has been paused for 12 hours., description: It only observes until `sidestep
           resume`.}
+    - alert: SidestepNodeQuarantined
+      expr: max(sidestep_quarantine_oldest_age_seconds) > 15 * 60
+      labels: {severity: warning}
+      annotations: {summary: A node has been quarantined for over 15 minutes., description: It is released once
+          it works again. `sidestep nodes` names it and says what is wrong.}
+    - alert: SidestepDomainQuarantined
+      expr: max(sidestep_domains_quarantined) > 0
+      for: 2m
+      labels: {severity: warning}
+      annotations: {summary: A whole zone or pool cannot start pods., description: Replacing its nodes will not
+          help. `sidestep nodes` names it and says what is wrong.}
+    - alert: SidestepQuarantineHeldBack
+      expr: max by (reason) (sidestep_nodes_not_quarantined) > 0
+      for: 10m
+      labels: {severity: warning}
+      annotations: {summary: Pods fail on nodes that cannot be quarantined., description: '{{ $value }} node(s)
+          are held back by {{ $labels.reason }}. `sidestep doctor` says what to do.'}
+    - alert: SidestepNodeHealthNotReady
+      expr: min(sidestep_node_health_ready) == 0 unless max(sidestep_nodes_not_quarantined) > 0
+      for: 15m
+      labels: {severity: warning}
+      annotations: {summary: 'Sidestep cannot record quarantines, or cannot mark nodes.', description: A CRD or
+          a right is missing. `sidestep doctor` names it.}
+    - alert: SidestepQuarantineLosingPods
+      expr: sum(increase(sidestep_quarantine_pods_lost_total[5m])) > 0
+      for: 15m
+      labels: {severity: info}
+      annotations: {summary: Pods keep landing on quarantined nodes., description: 'They have not opted in, or the
+          mode is Observe. Opt them in, or set `nodeHealth.taint`.'}
     - alert: SidestepSuspectNodes
       expr: max(sidestep_nodes_suspect) > 0
       for: 10m
       labels: {severity: warning}
-      annotations: {summary: Ready nodes cannot start pods., description: 'Several workloads avoid {{ $value }}
-          node(s), which need repair. `sidestep status -A` names them.'}
+      annotations: {summary: Ready nodes cannot start pods., description: '{{ $value }} node(s) are quarantined,
+          or avoided by several workloads. `sidestep status -A` names them.'}
     - alert: SidestepEvictionBlocked
       expr: max by (reason) (sidestep_workloads_blocked{reason!~"Observe|EvictionDisabled"}) > 0
       for: 1h
