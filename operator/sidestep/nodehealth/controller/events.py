@@ -4,7 +4,7 @@ import enum
 
 from sidestep.model.modes import Mode
 from sidestep.model.names import API_VERSION
-from sidestep.model.nodehealth import Incident, State, Status
+from sidestep.model.nodehealth import Basis, Incident, State, Status
 from sidestep.model.record import Ref
 from sidestep.model.times import format_duration
 from sidestep.nodehealth.controller import metrics
@@ -19,6 +19,7 @@ class EventReason(enum.StrEnum):
     WOULD_QUARANTINE = "WouldQuarantine"
     NODE_RELEASED = "NodeReleased"
     DOMAIN_RELEASED = "DomainReleased"
+    PROGRAM_FAILS_ON_NODE = "ProgramFailsOnNode"
     NOT_QUARANTINED = "NotQuarantined"
     NODE_HEALTH_NOT_READY = "NodeHealthNotReady"
 
@@ -43,6 +44,16 @@ def announce(writer: Writer, change: Change, mode: Mode) -> None:
         cost = f"{last.pods_lost} pods were lost and {last.pods_steered} steered"
         text = f"Released {subject} after {format_duration(last.until - last.since)}; {cost}. {after.message}"
         writer.event(about, "", EventReason.DOMAIN_RELEASED if domain else EventReason.NODE_RELEASED, text)
+    elif (
+        after.state is State.SUSPECT and after.basis is Basis.PODS and len(after.faults) > len(before.faults)
+    ):
+        text = f"Would quarantine {subject} for {after.scope}. {after.message}"
+        writer.event(about, "", EventReason.WOULD_QUARANTINE, text, warning=True)
+    for entry in set(after.avoided_by).difference(before.avoided_by):
+        text = (
+            f"Pods of {entry.program} in {entry.namespace} keep failing on {subject}, and succeed elsewhere"
+        )
+        writer.event(about, "", EventReason.PROGRAM_FAILS_ON_NODE, text, warning=True)
     if after.reason in OBSTACLES and after.reason != before.reason:
         text = f"{after.reason}; see `sidestep explain node/{case.name}`" if not domain else after.message
         writer.event(

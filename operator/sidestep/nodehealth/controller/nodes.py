@@ -8,16 +8,15 @@ from typing import Protocol
 from sidestep.evidence.quarantine import quarantine_mode
 from sidestep.kube.resources import PODS, Resource
 from sidestep.model.event import PodEvent
-from sidestep.model.names import EXCLUSIONS
 from sidestep.model.node import Node
 from sidestep.model.nodehealth import NodeHealth
 from sidestep.model.pod import Pod
 from sidestep.model.record import Json
 from sidestep.nodehealth.controller import events, metrics
 from sidestep.nodehealth.controller.storage import Storage
-from sidestep.nodehealth.core.accusations import Accusation, accusation_of, silence_of
 from sidestep.nodehealth.core.controls import Request
 from sidestep.nodehealth.core.monitor import Monitor
+from sidestep.nodehealth.core.observer import PodObserver
 from sidestep.nodehealth.core.probes import Outcome
 from sidestep.nodehealth.reader import ProbeRunner
 from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasStore, HasWriter, every, supervised
@@ -52,13 +51,10 @@ class NodeHealthController:
         self._runtime = runtime
         self._store = runtime.store
         self._clock = runtime.clock
-        # Set only while this replica leads and NodeHealth is served.
+        # Both are set only while this replica leads and NodeHealth is served.
         self._monitor: Monitor | None = None
         self._wake = asyncio.Event()
-        # The pods that have accused their node, each with whether a fault of the node would explain it.
-        self._accusers: dict[str, bool] = {}
-        # The bound pods in which nothing has started, and that have not been called silent yet.
-        self._waiting: set[str] = set()
+        self._pods: PodObserver | None = None
         self._store.pods.listen(self._pod_changed)
         self._store.events.listen(self._event_changed)
         self._store.nodes.listen(self._node_changed)
@@ -88,15 +84,19 @@ class NodeHealthController:
     async def _monitor_nodes(self, runner: ProbeRunner) -> None:
         """Run for as long as NodeHealth is served."""
         monitor = self._monitor = Monitor(self._store, self._clock.now())
+        pods = self._pods = PodObserver(self._store, monitor)
         prune = every(_PRUNE_EVERY, partial(self.storage.prune, monitor), clock=self._clock)
         tasks = [
             asyncio.create_task(self.storage.run(monitor)),
             asyncio.create_task(supervised("node-health", prune, clock=self._clock)),
-            asyncio.create_task(supervised("node-health", self._accuse_for_silence, clock=self._clock)),
+            asyncio.create_task(
+                supervised(
+                    "node-health", every(1, partial(self._tick, pods), clock=self._clock), clock=self._clock
+                )
+            ),
         ]
         try:
-            for pod in sorted(self._store.pods, key=lambda pod: pod.created_at):
-                self._take(monitor, None, pod, replayed=True)
+            pods.replay(self._clock.now())
             while NodeHealth not in self._store.unserved:
                 began = self._clock.monotonic()
                 self._decide(monitor, runner)
@@ -106,9 +106,7 @@ class NodeHealthController:
                         await self._wake.wait()
                 self._wake.clear()
         finally:
-            self._monitor = None
-            self._accusers.clear()
-            self._waiting.clear()
+            self._monitor = self._pods = None
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -131,50 +129,18 @@ class NodeHealthController:
         self._wake.set()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if self._monitor and new:
-            self._take(self._monitor, old, new)
-        elif old:
-            self._accusers.pop(old.uid, None)
-            self._waiting.discard(old.uid)
-
-    def _take(self, monitor: Monitor, old: Pod | None, pod: Pod, *, replayed: bool = False) -> None:
-        if EXCLUSIONS in pod.annotations and not (old and old.annotations is pod.annotations):
-            monitor.pod_steered(pod, _excluded(pod) - _excluded(old), replayed=replayed)
-        if not pod.waiting:
-            self._waiting.discard(pod.uid)
-        elif not (old and old.waiting):
-            self._waiting.add(pod.uid)
-        if pod.started_at and not (replayed or (old and old.started_at)):
-            monitor.pod_started(pod, self._clock.now())
-        # A Failed pod is evidence when it fails, and not for as long as it lies around.
-        if not (old and old.finished):
-            self._accuse(monitor, pod, accusation_of(pod, self._store), replayed=replayed)
+        if self._pods and self._pods.pod_changed(old, new, self._clock.now()):
+            self._wake.set()
 
     def _event_changed(self, old: PodEvent | None, new: PodEvent | None) -> None:
         pod = self._store.pods.get(new.pod_uid) if new else None
-        if self._monitor and pod and pod.live:
-            self._accuse(self._monitor, pod, accusation_of(pod, self._store))
+        if self._pods and pod and self._pods.pod_has_event(pod, self._clock.now()):
+            self._wake.set()
 
-    async def _accuse_for_silence(self) -> None:
-        """Accuse the nodes of pods that have waited for `stuckAfter`. It is run once a second."""
-        now = self._clock.now()
-        oldest = now - self._store.defaults.stuck_after
-        for pod in filter(None, map(self._store.pods.get, list(self._waiting))):
-            if self._monitor and pod.bound_at <= oldest:
-                self._waiting.discard(pod.uid)
-                if pod.uid not in self._accusers:
-                    self._accuse(self._monitor, pod, silence_of(pod, self._store, now))
-
-    def _accuse(
-        self, monitor: Monitor, pod: Pod, accusation: Accusation | None, *, replayed: bool = False
-    ) -> None:
-        """Pass on a pod's first accusation, and a second only if that one points at the node more plainly."""
-        if accusation is None or self._accusers.get(pod.uid, -1) >= accusation.by_node_fault:
-            return
-        self._accusers[pod.uid] = accusation.by_node_fault
-        metrics.ACCUSATIONS.inc(not (replayed or accusation.crashed))
-        monitor.accuse(pod, accusation, self._clock.now(), replayed=replayed)
-        self._wake.set()
+    async def _tick(self, pods: PodObserver) -> None:
+        pods.tick(self._clock.now())
+        metrics.ACCUSATIONS.inc(pods.accusations)
+        pods.accusations = 0
 
     def _pod_evicted(self, pod: Pod) -> None:
         if self._monitor:
@@ -191,8 +157,3 @@ class NodeHealthController:
                 self._wake.set()
             if new:
                 self.storage.check(new.name)
-
-
-def _excluded(pod: Pod | None) -> set[str]:
-    """Return the names of the NodeHealth records whose nodes the pod has been told to avoid."""
-    return set(pod.exclusions.nodes) if pod else set()

@@ -47,7 +47,9 @@ class Storage:
     def changed(self, change: Change) -> None:
         """Store a quarantine's beginning or end at once, and any other change a little later."""
         before, after = change.before, change.case.status
-        if State.QUARANTINED not in (before.state, after.state):
+        if before.avoided_by != after.avoided_by:
+            delay = 0.0
+        elif State.QUARANTINED not in (before.state, after.state):
             delay = _COALESCE
         elif (before.state, before.scope, before.basis) != (after.state, after.scope, after.basis):
             delay = 0.0

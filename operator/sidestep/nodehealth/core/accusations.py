@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sidestep.evidence.classify import judge
 from sidestep.evidence.rules import SILENT
+from sidestep.model.containers import NEVER_RAN, Trouble
 from sidestep.model.names import PROBE_LABEL
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Verdict
@@ -32,10 +33,17 @@ def accusation_of(pod: Pod, store: Store) -> Accusation | None:
     evidence = judge(replace(pod, exempt=""), events, store.defaults)
     if evidence and evidence.blames and evidence.rule != SILENT:
         return Accusation(evidence.reason, evidence.message, by_node_fault=evidence.verdict is Verdict.AVOID)
-    exited = next((trouble for trouble in pod.troubles if trouble.exit_code), None)
-    if exited and pod.started_at and not pod.deleted_at and not evidence:
+    if exited := crash_of(pod):
         return Accusation(exited.reason, f"exit code {exited.exit_code}", by_node_fault=False, crashed=True)
     return None
+
+
+def crash_of(pod: Pod) -> Trouble | None:
+    """Return the first exit by which a program itself failed: not by a deletion, deadline or OOM kill."""
+    exits = [trouble for trouble in pod.troubles if trouble.exit_code and trouble.reason not in NEVER_RAN]
+    if not exits or pod.deleted_at or pod.reason or any(trouble.reason == "OOMKilled" for trouble in exits):
+        return None
+    return min(exits, key=lambda trouble: trouble.at)
 
 
 def silence_of(pod: Pod, store: Store, now: float) -> Accusation | None:

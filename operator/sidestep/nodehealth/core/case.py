@@ -6,9 +6,11 @@ from msgspec.structs import replace
 
 from sidestep.model.nodehealth import (
     EVERY_POD,
+    MAX_AVOIDED_BY,
     MAX_EVIDENCE,
     MAX_PROBES,
     Basis,
+    CrashingWorkload,
     FailedWorkload,
     Fault,
     NodeHealth,
@@ -63,6 +65,8 @@ class Case:
         self.rechecks = {fault.name: Recheck(now) for fault in status.faults if fault.basis is Basis.PROBE}
         self.accusers: dict[str, Accuser] = {}
         self.accused_at = 0.0
+        # A node that only Sidestep itself wanted probed earns no rest by passing.
+        self.accused_by_pod = False
         self.first_failure = 0.0
         # What is shown while there is no fault and no override.
         self.finding = Finding(State.HEALTHY, Reason.RELEASED, "Its quarantine has ended.")
@@ -72,6 +76,7 @@ class Case:
         self.stale_override = False
         self._evidence = status.evidence
         self._probes = status.probes
+        self._avoided_by = status.avoided_by
 
     def override(self, now: float) -> Override | None:
         return None if self.stale_override else self.spec.override_at(now)
@@ -80,7 +85,7 @@ class Case:
     def worth_storing(self) -> bool:
         """Check for anything to say. A node that was probed unasked, and did not fail, has nothing."""
         failed = any(run.result is Result.FAILED for run in self._probes)
-        return bool(failed or self._evidence or self.faults or self.status.incidents)
+        return bool(failed or self._evidence or self._avoided_by or self.faults or self.status.incidents)
 
     def note_failure(self, pod: Pod, reason: str, message: str, now: float) -> None:
         key = (pod.namespace, clip(str(pod.controller or pod.ref), 300))
@@ -98,6 +103,13 @@ class Case:
     def note_probe(self, run: ProbeRun) -> None:
         self._probes = (run, *self._probes)[:MAX_PROBES]
 
+    def avoid(self, entry: CrashingWorkload) -> None:
+        """Add a program that avoids the node, unless it does already. One namespace cannot fill the list."""
+        current = [other for other in self._avoided_by if other.expires_at > entry.since]
+        own = [other.program for other in current if other.namespace == entry.namespace]
+        if entry.program not in own and len(own) < MAX_AVOIDED_BY // 4:
+            self._avoided_by = (entry, *current)[:MAX_AVOIDED_BY]
+
     def add_fault(self, fault: Fault, recheck: Recheck | None, first_failure: float) -> None:
         if not self.faults:
             self.first_failure = min([first_failure, *(accuser.at for accuser in self.accusers.values())])
@@ -114,6 +126,7 @@ class Case:
         """End all checks and faults. The incidents stay."""
         for pending in (self.checks, self.faults, self.rechecks, self.accusers):
             pending.clear()
+        self._avoided_by = ()
         self.finding = Finding(State.HEALTHY, reason, message)
         if forget_evidence:
             self._evidence, self._probes = (), ()
@@ -135,6 +148,7 @@ class Case:
             next_probe_at=round(min(times, default=0.0)),
             cleared_at=self.spec.cleared_at,
             faults=tuple(self.faults.values()),
+            avoided_by=tuple(entry for entry in self._avoided_by if entry.expires_at > now),
             evidence=self._evidence,
             probes=self._probes,
         )

@@ -15,6 +15,7 @@ from sidestep.model.node import Node
 from sidestep.model.nodehealth import (
     BUILT_IN,
     Basis,
+    CrashingWorkload,
     Domain,
     Fault,
     Incident,
@@ -27,7 +28,7 @@ from sidestep.model.nodehealth import (
 )
 from sidestep.model.pod import Pod
 from sidestep.model.store import Store
-from sidestep.nodehealth.core.accusations import Accusation
+from sidestep.nodehealth.core.accusations import Accusation, crash_of
 from sidestep.nodehealth.core.case import Accuser, Case, Finding, quarantine_for
 from sidestep.nodehealth.core.controls import ProbeLog, Request
 from sidestep.nodehealth.core.domains import DomainChecks, within_half
@@ -42,6 +43,9 @@ from sidestep.nodehealth.core.probes import (
     probe_named,
 )
 from sidestep.nodehealth.core.targets import could_run
+
+# How long the first, second and any later quarantine by users' pods lasts, within a day of the last.
+_HOURS_BY_PODS = (1, 4, 12)
 
 
 class Change(NamedTuple):
@@ -82,39 +86,66 @@ class Monitor:
                     self._nodes.accuse(case, node, filter(None, probes), now)
         self._hold_domains(now)
 
-    def accuse(self, pod: Pod, accusation: Accusation, now: float, *, replayed: bool = False) -> None:
-        """Take a pod's first sign of failure. A `replayed` one was there before this leader was."""
+    def accuse(self, pod: Pod, accusation: Accusation, now: float, *, replayed: bool = False) -> bool:
+        """Take a pod's first sign of failure, and return whether that may call for a probe.
+
+        A `replayed` pod was there before this leader was.
+        """
         node, store = self._store.nodes.named("", pod.node), self._store
         if node is None or quarantine_mode(store, now) is Mode.DISABLED:
-            return
+            return False
         own = [probe for probe in admin_probes(store.defaults) if could_run(probe, node, store)]
-        if accusation.crashed and not own:
-            return
         if quarantined := self._quarantine_of(pod, node):
-            if not accusation.by_node_fault:
-                return
-            if quarantined.incidents.count_lost(pod, replayed=replayed):
+            faults = quarantined.faults.values()
+            explains_crashes = any(
+                f.reason == Reason.PODS_CRASH or f.name.startswith("probe:") for f in faults
+            )
+            lost = accusation.by_node_fault or (accusation.crashed and explains_crashes)
+            if lost and quarantined.incidents.count_lost(pod, replayed=replayed):
                 quarantined.note_failure(pod, accusation.reason, accusation.message, now)
-            return
-        if replayed and pod.finished:
-            return
+            # A quarantine that will end by time must not keep a probe from finding a lasting fault.
+            if quarantined.status.basis is not Basis.PODS or accusation.crashed:
+                return False
+        if (accusation.crashed and not own) or (replayed and pod.finished):
+            return False
         case = self._case(node.name, now)
         if case.override(now) is Override.TRUST:
-            return
-        case.note_failure(pod, accusation.reason, accusation.message, now)
+            return False
         probes = own if accusation.crashed else [*device_probes(pod, store), *own]
-        lost_if = {probe.name for probe in own if in_scope(pod, probe.scope, store)}
-        if accusation.by_node_fault:
-            lost_if |= {BUILT_IN, *(probe.name for probe in probes if not probe.admin)}
-        if lost_if:
-            case.note_accuser(Accuser(pod, now, lost_if))
+        if not quarantined:
+            case.note_failure(pod, accusation.reason, accusation.message, now)
+            lost_if = {probe.name for probe in own if in_scope(pod, probe.scope, store)}
+            if accusation.by_node_fault:
+                lost_if |= {BUILT_IN, *(probe.name for probe in probes if not probe.admin)}
+            if lost_if:
+                case.note_accuser(Accuser(pod, now, lost_if))
+        case.accused_by_pod = True
         self._nodes.accuse(case, node, probes, now)
+        return True
 
-    def add_fault(self, node: Node, fault: Fault, first_failure: float, now: float) -> None:
-        """Take a fault with the basis Pods, which ends at its `expires_at`."""
-        case = self._case(node.name, now)
-        if case.override(now) is not Override.TRUST:
-            case.add_fault(fault, None, first_failure)
+    def add_fault(self, node: str, fault: Fault, pods: list[Pod], first_failure: float, now: float) -> None:
+        """Take a fault that only these users' pods show. It ends by time, and later with each repeat."""
+        if (case := self._case_for_pods(node, now)) is None or fault.name in case.faults:
+            return
+        repeats = sum(i.basis is Basis.PODS and i.until > now - 24 * 3600 for i in case.status.incidents)
+        hours = _HOURS_BY_PODS[min(repeats, len(_HOURS_BY_PODS) - 1)]
+        case.add_fault(replace(fault, since=now, expires_at=now + hours * 3600), None, first_failure)
+        for pod in pods:
+            crash = crash_of(pod)
+            case.note_failure(pod, fault.reason, f"exit code {crash.exit_code}" if crash else "", now)
+            case.note_accuser(Accuser(pod, now, {fault.name}))
+
+    def avoid_for(self, node: str, namespace: str, program: str, now: float) -> None:
+        """Have one program avoid a node on which it keeps failing. The node's state does not change."""
+        if case := self._case_for_pods(node, now):
+            until = now + _HOURS_BY_PODS[0] * 3600
+            case.avoid(CrashingWorkload(namespace=namespace, program=program, since=now, expires_at=until))
+
+    def _case_for_pods(self, name: str, now: float) -> Case | None:
+        if not self._store.nodes.named("", name) or quarantine_mode(self._store, now) is Mode.DISABLED:
+            return None
+        case = self._case(name, now)
+        return None if case.override(now) is Override.TRUST else case
 
     def pod_started(self, pod: Pod, now: float) -> None:
         """Take a pod that has started: it may show a repair, or stand in for a control."""

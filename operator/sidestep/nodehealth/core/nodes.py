@@ -201,7 +201,8 @@ class NodeChecks:
         if name == BUILT_IN:
             until, rest = self._rests.get(node.uid, (0.0, 0.0))
             rest = FIRST_REST if now > until + FORGET_AFTER else min(2 * rest, LONGEST_WAIT)
-            self._rests[node.uid] = (now + rest, rest)
+            if case.accused_by_pod:
+                self._rests[node.uid] = (now + rest, rest)
             for check in case.checks.values():
                 check.awaits_sandbox = False
         # A pod that failed while the probe ran may have met a fault that the probe just missed.

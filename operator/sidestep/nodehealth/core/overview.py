@@ -70,4 +70,4 @@ def outdated(store: Store, active: Collection[str], now: float) -> list[NodeHeal
 def _last_activity(record: NodeHealth) -> float:
     status = record.status
     newest = (*(e.at for e in status.evidence[:1]), *(p.at for p in status.probes[:1]))
-    return max(record.created_at, status.since, *newest)
+    return max(record.created_at, status.since, *newest, *(entry.since for entry in status.avoided_by))

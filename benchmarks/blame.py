@@ -1,0 +1,108 @@
+"""Node health's decisions on a million simulated pods: are healthy nodes blamed, and what do bad ones cost?
+
+Workloads fail 0.5% to 30% of the time. Some get a bad release, which fails everywhere for a while. Some send
+a burst to one node, during a bad release too. One tenant fails its pods on purpose on the nodes that it wants
+blamed, in every way that it can, while they succeed elsewhere. Now and then a node really breaks.
+"""
+
+import heapq
+import random
+import statistics
+from dataclasses import dataclass, field
+
+from benchmarks.rig import Row
+from sidestep.evidence.quarantine import quarantines_for
+from sidestep.model.modes import Mode
+from sidestep.model.pod import Pod
+from tests.support.fleet import Fleet
+
+NODES, WORKLOADS, NAMESPACES, PODS_A_SECOND = 40, 30, 8, 5
+RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
+HOSTILE, TARGETS = "hostile", ("n1", "n2")
+BREAKS_FOR = 1500
+
+
+@dataclass
+class Tally:
+    pods: int = 0
+    # Each is a healthy node that was quarantined, or avoided by an honest workload, and when.
+    blamed: set = field(default_factory=set)
+    # By kind of fault, the pods lost on each bad node.
+    lost: dict = field(default_factory=lambda: {"rejects": [], "crashes": []})
+
+
+def simulate(pods, seed=1):
+    rng, fleet, tally = random.Random(seed), Fleet(NODES, 4, crashes="Enforce"), Tally()
+    names = [node.name for node in fleet.store.nodes]
+    workloads = [(f"ns{n % NAMESPACES}", f"app{n}", RATES[n % len(RATES)]) for n in range(WORKLOADS)]
+    bad_release, bursts, endings, bad, kind = {}, {}, [], None, "crashes"
+
+    def submit(namespace, program, fails, node=None):
+        tally.pods += 1
+        draft = Pod(namespace=namespace, program=program)
+        avoided = quarantines_for(draft, fleet.store, fleet.now, crashes=Mode.ENFORCE)
+        if namespace != HOSTILE:
+            tally.blamed.update((q.name, q.since) for q in avoided if q.name != bad)
+            while node is None or any(q.name == node for q in avoided):
+                node = rng.choice(names)
+        if node == bad and namespace != HOSTILE:
+            tally.lost[kind][-1] += 1
+        if (node == bad and kind == "rejects") or (namespace == HOSTILE and fails and rng.random() < 0.2):
+            fleet.store.pods.remove(fleet.reject(node, namespace=namespace).uid)
+            return
+        pod, fails = fleet.start(node, namespace, program=program), fails or node == bad
+        heapq.heappush(endings, (fleet.now + rng.uniform(1, 10 if fails else 40), pod.uid, pod, int(fails)))
+
+    second = 0
+    while tally.pods < pods:
+        second += 1
+        if second % (2 * BREAKS_FOR) == BREAKS_FOR:
+            bad, kind = rng.choice(names[3:]), "rejects" if kind == "crashes" else "crashes"
+            tally.lost[kind].append(0)
+            if kind == "rejects":
+                fleet.break_node(bad)
+        elif bad and second % (2 * BREAKS_FOR) == 0:  # An admin replaces it.
+            fleet.mend(bad)
+            fleet.remove_node(bad)
+            fleet.node(bad)
+            for _, uid, pod, _ in endings:
+                if pod.node == bad:
+                    fleet.store.pods.remove(uid)
+            bad = None
+        if rng.random() < 1 / 300:
+            workload = rng.choice(workloads)
+            bad_release[workload] = second + rng.uniform(30, 600)
+            if rng.random() < 0.5:
+                bursts[workload] = (rng.choice([*names, *TARGETS * 10]), second + rng.uniform(5, 40))
+        if rng.random() < 1 / 300:
+            bursts[rng.choice(workloads)] = (rng.choice([*names, *TARGETS * 10]), second + rng.uniform(5, 40))
+        bursts = {workload: burst for workload, burst in bursts.items() if burst[1] > second}
+        arrivals = [(workload, None) for workload in rng.choices(workloads, k=PODS_A_SECOND)]
+        for workload, node in [*arrivals, *((workload, node) for workload, (node, _) in bursts.items())]:
+            namespace, program, rate = workload
+            submit(namespace, program, bad_release.get(workload, 0) > second or rng.random() < rate, node)
+        node = rng.choice(TARGETS if second % 2 else names[3:])
+        submit(HOSTILE, f"fake{second // 2 % 5}", node in TARGETS, node)
+        while endings and endings[0][0] <= fleet.now:
+            _, uid, pod, code = heapq.heappop(endings)
+            if fleet.store.pods.get(uid):
+                fleet.finish(pod, code)
+                fleet.store.pods.remove(uid)
+        fleet.run(1)
+    return tally
+
+
+def run():
+    tally = simulate(1_000_000)
+    blamed = len(tally.blamed)
+    yield Row(f"Healthy nodes blamed in {tally.pods:,} simulated pods", str(blamed), "", "none", not blamed)
+    unaided = BREAKS_FOR * PODS_A_SECOND // NODES
+    for kind, limit in (("rejects", 4), ("crashes", 30)):
+        lost = tally.lost[kind]
+        yield Row(
+            f"  pods lost per node that {kind} all ({len(lost)} nodes)",
+            f"median {statistics.median(lost):.0f}, most {max(lost)}",
+            f"its share of pods: {unaided}",
+            f"at most {limit}",
+            max(lost) <= limit,
+        )

@@ -1,0 +1,383 @@
+import itertools
+
+import pytest
+
+from sidestep.evidence.quarantine import passed_probe
+from sidestep.model import names
+from sidestep.model.nodehealth import BUILT_IN, Domain, Override, Scope
+from sidestep.model.quantity import ONE
+from sidestep.model.selectors import Taint
+from sidestep.nodehealth.core.overview import KEEP_FOR, outdated, readiness
+from tests.support.fleet import FAILED, GPU, GPU_PROBE, NO_ROOM, PASSED, REFUSED, START, ZONE, Fleet
+
+WITH_GPU = {"requests": {GPU: ONE}}
+SELF_TEST = {
+    "name": "cuda",
+    "resources": [GPU],
+    "template": {"spec": {"containers": [{"name": "t", "image": "t"}]}},
+}
+
+
+def with_bad_node(nodes=6, probe=BUILT_IN, **options):
+    fleet = Fleet(nodes, **options)
+    fleet.break_node("n0", probe)
+    fleet.reject("n0", **(WITH_GPU if probe == GPU_PROBE else {}))
+    fleet.run(1.5)
+    return fleet
+
+
+def gaps(times):
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+@pytest.mark.parametrize(
+    ("results", "blamed"),
+    [("FFF", True), ("FPFPF", True), ("FPPFPF", True), ("PFFF", False), ("FF", False), ("FPPPPFF", False)],
+)
+def test_three_failures_in_a_row_or_half_of_six_quarantine(results, blamed):
+    fleet = Fleet()
+    fleet.answers["n0", BUILT_IN] = [FAILED if result == "F" else PASSED for result in results]
+    fleet.reject("n0")
+    fleet.run(2)
+    assert fleet.quarantined == ["n0"] * blamed
+
+
+def test_a_fault_of_the_whole_cluster_that_ends_during_the_check_blames_nobody():
+    fleet = Fleet(8)
+    for number in range(8):
+        fleet.break_node(f"n{number}")
+    fleet.reject("n0")
+    for _ in range(3):
+        fleet.step()
+    fleet.answers.clear()
+    fleet.run(3)
+    assert [result for r, result, _ in fleet.probes if r.node.name == "n0"][:3] == ["Failed"] * 3
+    assert not fleet.status("n0").incidents
+
+
+@pytest.mark.parametrize(
+    ("nodes", "state", "controls"), [(1, "Suspect", None), (2, "Quarantined", 1), (9, "Quarantined", 2)]
+)
+def test_two_controls_are_needed_unless_there_is_only_one_other_node(nodes, state, controls):
+    status = with_bad_node(nodes).status("n0")
+    assert status.state == state
+    assert [len(fault.controls) for fault in status.faults] == ([controls] if controls else [])
+
+
+def test_a_control_has_the_same_operating_system():
+    fleet = Fleet(4)
+    fleet.node("n0", labels={"kubernetes.io/os": "windows"})
+    fleet.break_node("n0")
+    fleet.reject("n0")
+    fleet.run(2)
+    assert fleet.status("n0").reason == "NoControls"
+    assert readiness(fleet.store).reason == "NoControls"
+
+
+def test_no_more_than_six_controls_are_tried():
+    fleet = Fleet(30)
+    for number in range(30):
+        fleet.break_node(f"n{number}")
+    fleet.reject("n0")
+    fleet.run(3)
+    assert sum(request.control for request, _, _ in fleet.probes) == 6
+    assert (fleet.status("n0").state, fleet.status("n0").reason) == ("Healthy", "ControlsFailed")
+
+
+def test_a_node_that_passed_rests_longer_each_time_whoever_accuses_it():
+    fleet = Fleet()
+    for second in range(500):
+        fleet.reject("n0", namespace=f"tenant-{second}")
+        fleet.run(1)
+    assert gaps(fleet.probed("n0")) == pytest.approx([5, 10, 20, 40, 80, 120, 120], abs=1.5)
+    assert passed_probe("n0", fleet.store)
+
+
+def test_passing_as_a_control_or_as_a_neighbour_earns_no_rest():
+    fleet = with_bad_node(20, zones=2, nodeHealth={"maxQuarantinedPercent": 100})
+    fleet.run(0.5)
+    passed = {request.node.name: request.control for request, result, _ in fleet.probes if result == "Passed"}
+    assert set(passed.values()) == {True, False}
+    for name in passed:
+        fleet.break_node(name)
+        fleet.reject(name)
+    fleet.run(2.5)
+    assert set(passed) <= set(fleet.quarantined)
+
+
+def test_a_refused_probe_is_not_tried_again_for_each_accused_node():
+    fleet = Fleet(100)
+    fleet.answers = {(f"n{number}", BUILT_IN): REFUSED for number in range(100)}
+    for number in range(100):
+        fleet.reject(f"n{number}")
+        fleet.step(0.05)
+    assert len(fleet.probes) == 1
+    assert fleet.status("n99").reason == readiness(fleet.store).reason == "ProbeRefused"
+    fleet.run(900)
+    assert readiness(fleet.store).status == "True"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ready": False},
+        {"cordoned": True},
+        {"deleting": True},
+        {"taints": (Taint("node.cilium.io/agent-not-ready", "NoSchedule"),)},
+        {"taints": (Taint("ToBeDeletedByClusterAutoscaler", "NoSchedule"),)},
+        {"labels": {"type": "virtual-kubelet"}},
+    ],
+)
+def test_nodes_that_are_not_probed(fields):
+    fleet = Fleet()
+    fleet.node("n0", **fields)
+    fleet.reject("n0")
+    fleet.run(5)
+    assert not fleet.probes
+    assert fleet.status("n0").reason == "NotProbed"
+
+
+def test_a_quarantine_has_no_expiry_and_its_probes_slow_down():
+    fleet = with_bad_node()
+    fleet.node("n0", cordoned=True)
+    fleet.run(400)
+    assert gaps(fleet.probed("n0"))[-6:] == pytest.approx([10, 20, 40, 80, 120, 120], abs=2)
+    fleet.run(24 * 3600)
+    assert fleet.quarantined == ["n0"]
+
+
+@pytest.mark.parametrize("sign", ["reboot", "start", "leader"])
+def test_a_sign_of_repair_is_probed_at_once_and_two_passes_ten_seconds_apart_release(sign):
+    fleet = with_bad_node()
+    fleet.run(160)
+    fleet.mend("n0")
+    {
+        "reboot": lambda: fleet.node("n0", boot_id="new"),
+        "start": lambda: fleet.start("n0"),
+        "leader": fleet.restart,
+    }[sign]()
+    fleet.run(9)
+    assert fleet.quarantined == ["n0"]
+    fleet.run(4)
+    assert fleet.status("n0").reason == "Released"
+
+
+def test_an_empty_node_that_an_autoscaler_might_remove_is_probed_hourly():
+    fleet = Fleet()
+    fleet.node("n0", unneeded=True)
+    fleet.break_node("n0")
+    fleet.reject("n0")
+    fleet.run(7300)
+    assert gaps(fleet.probed("n0"))[-2:] == pytest.approx([3600, 3600], abs=20)
+    assert fleet.quarantined == ["n0"]
+
+
+def test_each_relapse_doubles_the_time_that_it_must_keep_passing():
+    fleet, passing = Fleet(), []
+    for _ in range(3):
+        fleet.break_node("n0")
+        fleet.reject("n0")
+        fleet.run(80)
+        fleet.mend("n0")
+        fleet.restart()
+        began = fleet.now
+        while fleet.quarantined:
+            fleet.step(0.5)
+        passing.append(fleet.now - began)
+    assert passing == pytest.approx([10, 20, 40], abs=3)
+
+
+@pytest.mark.parametrize("blocker", ["no room", "not ready", "pause"])
+def test_after_half_an_hour_in_which_no_probe_could_run_it_is_only_suspect(blocker):
+    fleet = with_bad_node()
+    if blocker == "no room":
+        fleet.answers["n0", BUILT_IN] = NO_ROOM
+    elif blocker == "pause":
+        fleet.store.paused_until = float("inf")
+    else:
+        fleet.node("n0", ready=False)
+    fleet.run(1790)
+    assert fleet.quarantined == ["n0"]
+    fleet.run(40)
+    assert fleet.status("n0").state == "Suspect"
+
+
+def test_where_only_the_device_probe_fails_the_scope_is_that_device_until_all_fails():
+    fleet = with_bad_node(probe=GPU_PROBE)
+    assert fleet.status("n0").scope == Scope(resources=(GPU,))
+    assert (fleet.status("n0").incidents[0].gpus, fleet.status("n0").incidents[0].pods_lost) == (4, 1)
+    fleet.break_node("n0")
+    fleet.reject("n0")
+    fleet.run(8)
+    assert fleet.status("n0").scope.every_pod
+    assert [incident.pods_lost for incident in fleet.status("n0").incidents] == [2]
+
+
+def test_where_no_control_has_a_free_device_a_users_pod_that_starts_with_one_will_do():
+    fleet = Fleet()
+    fleet.answers = {(f"n{number}", GPU_PROBE): NO_ROOM for number in range(6)}
+    fleet.break_node("n0", GPU_PROBE)
+    fleet.reject("n0", **WITH_GPU)
+    fleet.run(60)
+    fleet.start("n3")
+    fleet.run(2)
+    assert fleet.status("n0").reason == "NoControls"
+    fleet.start("n3", **WITH_GPU)
+    fleet.run(2)
+    assert [fault.controls for fault in fleet.status("n0").faults] == [("n3",)]
+
+
+def test_a_crash_runs_only_an_admins_probe_whose_failure_closes_its_resources():
+    fleet = Fleet()
+    fleet.break_node("n0", "probe:cuda")
+    fleet.finish(fleet.start("n0", **WITH_GPU), 1)
+    fleet.run(2)
+    assert not fleet.probes
+    fleet.policy(nodeHealth={"probes": [SELF_TEST]})
+    fleet.finish(fleet.start("n0", **WITH_GPU), 1)
+    fleet.run(2)
+    assert [r.probe.name for r, _, _ in fleet.probes][:2] == [BUILT_IN, "probe:cuda"]
+    assert (fleet.status("n0").scope.resources, fleet.status("n0").incidents[0].pods_lost) == ((GPU,), 1)
+    fleet.policy()
+    fleet.step()
+    assert not fleet.quarantined
+
+
+def test_a_pod_that_does_not_start_accuses_its_node_after_stuck_after():
+    fleet = Fleet()
+    fleet.break_node("n0")
+    fleet.pod("n0")
+    fleet.run(118)
+    assert not fleet.probes
+    fleet.run(5)
+    assert fleet.quarantined == ["n0"]
+
+
+def test_new_nodes_are_probed_on_request_once_their_start_up_taint_has_gone():
+    fleet = Fleet(nodeHealth={"probeNewNodes": True})
+    fleet.break_node("bad")
+    fleet.node("good")
+    fleet.node("bad", taints=(Taint("karpenter.sh/unregistered", "NoExecute"),))
+    fleet.run(30)
+    assert fleet.probed("good") and not fleet.probed("bad")
+    assert fleet.status("good") is None
+    fleet.node("bad", taints=())
+    fleet.run(3)
+    assert fleet.quarantined == ["bad"]
+
+
+def dead_zone(nodes=36, zones=3, but=()):
+    fleet = Fleet(nodes, zones)
+    for node in fleet.store.nodes:
+        if node.labels[ZONE] == "z0" and node.name not in but:
+            fleet.break_node(node.name)
+    fleet.reject("n0")
+    fleet.run(3)
+    return fleet
+
+
+def test_one_pod_finds_a_dead_zone_which_covers_new_nodes_and_is_released_by_itself():
+    fleet = dead_zone()
+    fleet.node("late", zone="z0")
+    assert len(fleet.quarantined) == 13
+    fleet.restart()
+    fleet.break_node("late")
+    fleet.run(300)
+    assert fleet.status(Domain(ZONE, "z0").record_name).state == "Quarantined"
+    fleet.answers.clear()
+    fleet.run(140)
+    assert not fleet.quarantined
+
+
+def test_a_zone_in_which_a_sampled_node_passes_is_not_quarantined():
+    fleet = dead_zone(18, but=("n9",))
+    for name in ("n3", "n6"):
+        fleet.reject(name)
+    fleet.run(300)
+    assert fleet.status(Domain(ZONE, "z0").record_name) is None
+    assert len(fleet.quarantined) == 3
+
+
+def test_a_zone_of_more_than_half_of_the_nodes_is_not_quarantined():
+    fleet = Fleet(9, 2)
+    for name in ("n0", "n2", "n4", "n6", "n8"):
+        fleet.break_node(name)
+        fleet.reject(name)
+    fleet.run(30)
+    assert len(fleet.quarantined) == 1
+
+
+def test_overrides_and_clearing():
+    fleet = with_bad_node()
+    fleet.set_spec("n0", override=Override.TRUST, until=fleet.now + 60)
+    fleet.set_spec("n1", override=Override.QUARANTINE, until=fleet.now + 60, note="new DIMM")
+    assert fleet.quarantined == ["n1"]
+    fleet.reject("n0")
+    fleet.run(30)
+    assert fleet.quarantined == ["n1"]
+    assert (fleet.status("n1").basis, fleet.status("n1").message) == (
+        "Admin",
+        "An admin has quarantined it: new DIMM",
+    )
+    fleet.run(40)
+    fleet.reject("n0")
+    fleet.run(2)
+    assert fleet.quarantined == ["n0"]
+    fleet.set_spec("n0", cleared_at=fleet.now + 0.0004567)
+    assert not fleet.quarantined
+    fleet.run(2)
+    assert (fleet.status("n0").reason, len(fleet.status("n0").incidents)) == ("Cleared", 2)
+    fleet.restart()
+    fleet.reject("n0")
+    fleet.run(2)
+    assert fleet.quarantined == ["n0"]
+
+
+def test_a_record_outlives_its_node_and_a_recreated_node_starts_healthy():
+    fleet = with_bad_node()
+    fleet.set_spec("n0", override=Override.QUARANTINE)
+    fleet.remove_node("n0")
+    fleet.run(1)
+    assert fleet.status("n0").reason == "NodeGone"
+    fleet.node("n0")
+    assert not fleet.quarantined
+    fleet.run(1)
+    assert not fleet.quarantined
+    assert [incident.pods_lost for incident in fleet.status("n0").incidents] == [1]
+
+
+def test_records_are_kept_an_hour_without_incidents_and_thirty_days_without_their_node():
+    fleet = with_bad_node()
+    fleet.reject("n5")
+    fleet.remove_node("n0")
+    fleet.run(2)
+
+    def gone_after(seconds):
+        return sorted(record.name for record in outdated(fleet.store, (), START + seconds))
+
+    assert [gone_after(3000), gone_after(4000), gone_after(KEEP_FOR + 60)] == [[], ["n5"], ["n0", "n5"]]
+
+
+def test_each_pod_is_counted_once_across_a_change_of_leader():
+    fleet = with_bad_node(10)
+    fleet.break_node("n1")
+    fleet.reject("n1")
+    fleet.run(2)
+    steered = {"annotations": {names.EXCLUSIONS: '{"required":["n0","n1"]}'}}
+    for _ in range(12):
+        fleet.start("n5", **steered)
+        fleet.reject("n0")
+        fleet.run(1)
+    fleet.start("n5", **steered)  # The old leader sees these two, but dies before it has stored them.
+    fleet.reject("n0")
+    for _ in range(2):
+        fleet.restart()
+        fleet.run(1)
+    first, second = fleet.status("n0").incidents[0], fleet.status("n1").incidents[0]
+    assert (first.pods_lost, first.pods_lost_after, first.pods_steered, first.distinct_pods_steered) == (
+        14,
+        13,
+        13,
+        13,
+    )
+    assert (second.pods_lost, second.pods_steered, second.distinct_pods_steered) == (1, 13, 0)
