@@ -60,7 +60,7 @@ spec:
                   additionalProperties: {type: string}
                 unusable:
                   type: object
-                  description: What is free on the other nodes, by their state (NotReady, Cordoned, Suspect or Full), and in DRA devices that are TaintedOrPartitioned.
+                  description: What is free on the other nodes, by their state (NotReady, Cordoned, Suspect or Full), and in devices that are TaintedOrPartitioned or SuspectDevices. What is quarantined counts as suspect.
                   additionalProperties:
                     type: object
                     description: What is free on the nodes in one state.

@@ -1,4 +1,4 @@
-"""Finds and removes the scheduling gates and labels that Sidestep has put on pods and nodes."""
+"""Finds and removes what Sidestep leaves in a cluster: gates on pods, marks on nodes, and probe pods."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sidestep.kube import resources
 from sidestep.kube.client import ApiError, Client
+from sidestep.kube.nodehealth import marks_of, remove_marks
 from sidestep.kube.resources import NODES, PODS, Resource
-from sidestep.model.names import NODE_LABEL, OUR_GATES
+from sidestep.model.names import NODE_LABEL, OUR_GATES, PROBE_LABEL
 from sidestep.model.record import Json
 from sidestep.model.times import parse_time
 
@@ -43,6 +44,24 @@ class Trace(NamedTuple):
     def __str__(self) -> str:
         return f"{self.what} from {named(self.resource.kind, self.namespace, self.name)}"
 
+    async def remove(self, client: Client) -> None:
+        await client.patch(self.resource, self.namespace, self.name, self.patch)
+
+
+class _Marks(Trace):
+    """A node's taint and conditions, which take a patch each."""
+
+    async def remove(self, client: Client) -> None:
+        await remove_marks(client, self.name)
+
+
+class _ProbePod(Trace):
+    def __str__(self) -> str:
+        return f"the probe {named('pod', self.namespace, self.name)}"
+
+    async def remove(self, client: Client) -> None:
+        await client.delete(PODS, self.namespace, self.name, {"gracePeriodSeconds": 0})
+
 
 def named(kind: str, namespace: str, name: str) -> str:
     return f"{kind.lower()}/{name}" + (f" in {namespace}" if namespace else "")
@@ -75,12 +94,31 @@ async def labelled_nodes(client: Client) -> list[Trace]:
     ]
 
 
+async def marked_nodes(client: Client) -> list[Trace]:
+    """Return the nodes that have Sidestep's taint or one of its conditions."""
+    return [
+        _Marks(NODES, "", node["metadata"]["name"], " and ".join(marks), {})
+        async for node in _each(client, NODES)
+        if (marks := marks_of(node))
+    ]
+
+
+async def probe_pods(client: Client) -> list[Trace]:
+    """Return the probe pods in every namespace. None has a controller, so a pod with one is a user's."""
+    return [
+        _ProbePod(PODS, pod["metadata"]["namespace"], pod["metadata"]["name"], "", {})
+        async for pod in _each(client, PODS, labels=f"{PROBE_LABEL} in (operator,command)")
+        if not _controller(pod) and pod["metadata"].get("deletionGracePeriodSeconds") != 0
+    ]
+
+
 async def all_traces(client: Client) -> list[Trace]:
-    return [*await gated_pods(client), *await labelled_nodes(client)]
+    searches = (gated_pods, labelled_nodes, marked_nodes, probe_pods)
+    return [trace for search in searches for trace in await search(client)]
 
 
 async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
-    """Remove every gate and label. Return what was removed, and a message for each failure.
+    """Remove every trace. Return what was removed, and a message for each failure.
 
     One failure does not stop the rest.
     """
@@ -91,7 +129,7 @@ async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
     async def remove(trace: Trace) -> None:
         try:
             async with slots:
-                await client.patch(trace.resource, trace.namespace, trace.name, trace.patch)
+                await trace.remove(client)
             removed.append(trace)
         except ApiError as error:
             if not error.overtaken:  # After a conflict, the next pass tries again.
@@ -101,7 +139,10 @@ async def sweep(client: Client) -> tuple[list[Trace], list[str]]:
         if not (traces := [trace for trace in await all_traces(client) if str(trace) not in refused]):
             return sorted(removed, key=str), list(refused.values())
         await asyncio.gather(*map(remove, traces))
-    return removed, ["new gated pods keep coming; fix their templates and run this again", *refused.values()]
+    problem = f"{traces[0]} could not be removed for good; stop whatever adds these, and run this again"
+    if any(trace.resource == PODS and trace.patch for trace in traces):
+        problem = "new gated pods keep coming; fix their templates and run this again"
+    return removed, [problem, *refused.values()]
 
 
 async def gated_templates(client: Client) -> tuple[list[str], list[str]]:

@@ -12,7 +12,7 @@ from sidestep.kube.client import ApiError, Client
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import STEER_GATE
 
-# How long to wait before removing gates and labels, so that nothing adds them back. The operator reads the
+# How long to wait before removing gates and marks, so that nothing adds them back. The operator reads the
 # pause every second, and API servers stop calling a deleted webhook about as fast.
 _SETTLE_SECONDS = 2
 
@@ -22,7 +22,7 @@ _SETTLE_SECONDS = 2
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 @options.with_client
 async def command(client: Client, *, namespace: str, dry_run: bool) -> None:
-    """Remove Sidestep's webhooks, gates and node labels.
+    """Remove Sidestep's webhooks, gates and probe pods, and its marks on nodes.
 
     It also lists the templates that still carry a Sidestep gate: their new pods would wait for ever. An
     operator that still runs is paused, so that it adds nothing back. Delete its manifests afterwards.

@@ -11,7 +11,7 @@ from sidestep.cli import exit_status
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import printable
 
-# Each command, and the module that defines it as `command`.
+# Each command, and the module that defines it: as `command`, or under the name after a colon.
 COMMANDS = {
     "capacity": "sidestep.capacity.commands.capacity",
     "claims": "sidestep.claims.commands",
@@ -20,11 +20,15 @@ COMMANDS = {
     "doctor": "sidestep.admin.doctor.command",
     "explain": "sidestep.steering.commands.explain",
     "lab": "sidestep.lab.commands.lab",
+    "nodes": "sidestep.nodehealth.commands.nodes",
     "pause": "sidestep.admin.pause",
+    "probe": "sidestep.nodehealth.commands.probe",
+    "quarantine": "sidestep.nodehealth.commands.overrides:quarantine",
     "quota": "sidestep.quota.commands.quota",
     "resume": "sidestep.admin.resume",
     "run": "sidestep.app.run",
     "status": "sidestep.steering.commands.status",
+    "trust": "sidestep.nodehealth.commands.overrides:trust",
     "uninstall": "sidestep.admin.uninstall",
 }
 
@@ -38,7 +42,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(COMMANDS[cmd_name]).command
+        module, _, name = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(module), name or "command")
         return command
 
     def invoke(self, ctx: click.Context) -> object:

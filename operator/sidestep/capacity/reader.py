@@ -9,6 +9,7 @@ from sidestep.kube.client import ApiError, Client, selector_error
 from sidestep.kube.discovery import server_version
 from sidestep.kube.resources import NODES, Resource
 from sidestep.kube.sources import Source
+from sidestep.model.device_class import DeviceClass
 from sidestep.model.device_slice import DeviceSlice
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import GROUP
@@ -54,7 +55,7 @@ _POD_DETAILS = Source(resources.PODS, PodDetail, parse_pod_detail, versioned=Tru
 
 
 async def read_cluster(client: Client, on_page: OnPage) -> tuple[Store, list[str]]:
-    """Read nodes, pods, devices and Detours. Return the Store, and a warning for each part left out."""
+    """Read nodes, pods, devices and suspects. Return the Store, and a warning for each part left out."""
     wanted, notes = [sources.NODES, sources.PODS], []
     if refused := await forbidden(client, wanted):
         hint = "; `sidestep capacity pods -n NAME` needs only that namespace's pods"
@@ -74,7 +75,16 @@ async def read_cluster(client: Client, on_page: OnPage) -> tuple[Store, list[str
         else:
             wanted += rules
     store = Store()
+    if refused := await forbidden(client, [sources.NODE_HEALTH]):
+        notes.append(f"quarantined nodes count as usable: telling them apart {_needs(refused)}")
+    else:
+        wanted.append(sources.NODE_HEALTH)
     await sources.fill(client, store, wanted, on_page=on_page)
+    if len(store.slices) and len(store.node_health):
+        # These say which driver's devices a quarantine closes. Without them, it closes all of the node's.
+        classes = [source for source in await sources.device_sources(client) if source.kind is DeviceClass]
+        if not await forbidden(client, classes):
+            await sources.fill(client, store, classes)
     return store, notes
 
 

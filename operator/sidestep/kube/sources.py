@@ -20,6 +20,7 @@ from sidestep.model.device_slice import (
 from sidestep.model.event import PodEvent, parse_event
 from sidestep.model.namespace import Namespace, parse_namespace
 from sidestep.model.node import Node, parse_node
+from sidestep.model.nodehealth import NodeHealth, parse_node_health
 from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.policy import Policy, parse_policy
 from sidestep.model.record import Json, Record
@@ -82,6 +83,8 @@ EVENTS = Source(resources.EVENTS, PodEvent, parse_event, _EVENT_FIELDS)
 # Deleting a CRD deletes its objects first. A policy's limits must hold until the CRD is seen to be gone.
 POLICIES = Source(resources.POLICIES, Policy, parse_policy, lingers=10)
 DETOURS = Source(resources.DETOURS, Detour, parse_detour)
+# Optional, so that the operator runs without it in the middle of an upgrade.
+NODE_HEALTH = Source(resources.NODE_HEALTHS, NodeHealth, parse_node_health, optional=True)
 STORAGE = (
     Source(resources.VOLUME_CLAIMS, VolumeClaim, parse_volume_claim),
     Source(resources.VOLUMES, Volume, parse_volume),

@@ -11,23 +11,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from cachetools import TTLCache
 from msgspec.structs import replace
 
 from sidestep.kube.client import ApiError, Client
-from sidestep.kube.resources import EVENTS, NODE_HEALTHS, PODS, Resource
-from sidestep.kube.sources import Source
+from sidestep.kube.resources import EVENTS, PODS, Resource
 from sidestep.model.errors import SidestepError
 from sidestep.model.event import PodEvent, parse_event
 from sidestep.model.names import PREFIX, PROBE_LABEL
 from sidestep.model.node import Node
-from sidestep.model.nodehealth import NodeHealth, Reason, Result, parse_node_health
+from sidestep.model.nodehealth import Reason, Result
 from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.policy import Settings
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Json
-from sidestep.model.requests import total
+from sidestep.model.requests import Resources, total
 from sidestep.nodehealth.core.probes import (
     MAX_AT_ONCE,
+    OS_LABEL,
     PRIORITY_CLASS,
     Outcome,
     Probe,
@@ -37,8 +38,6 @@ from sidestep.nodehealth.core.probes import (
 )
 from sidestep.scheduling.eligibility import slots
 
-# Optional, so that the operator runs without it in the middle of an upgrade.
-NODE_HEALTH = Source(NODE_HEALTHS, NodeHealth, parse_node_health, optional=True)
 # Tells one runner's pods from another's.
 _RUN_LABEL = f"{PREFIX}probe-run"
 _SCHEDULING_TIMEOUT = 20.0
@@ -46,6 +45,12 @@ _SCHEDULING_TIMEOUT = 20.0
 _CLAIM_TIMEOUT = 5.0
 _DELETION_TIMEOUT = 10.0
 _RETRY_PRIORITY_CLASS = 60.0
+STOPPED = Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, "probing has stopped")
+
+
+def lacks_priority_class(error: ApiError) -> bool:
+    """Check whether a probe pod was refused because our PriorityClass is not installed."""
+    return error.status == 403 and f"no PriorityClass with name {PRIORITY_CLASS}" in str(error)
 
 
 class Writes(Protocol):
@@ -97,9 +102,12 @@ class ProbeRunner:
     """Runs one probe at a time on a node, and 20 in all. Leaving its `async with` deletes its pods.
 
     `maker` is "operator" or "command", the value of the label by which leftovers are found.
+    `timeout` replaces each probe's own.
     """
 
-    def __init__(self, client: Client, writes: Writes, namespace: str, maker: str) -> None:
+    def __init__(
+        self, client: Client, writes: Writes, namespace: str, maker: str, *, timeout: float | None = None
+    ) -> None:
         # Whether a pod of this runner may exist that no running probe will delete.
         self.may_have_leftovers = False
         self._client = client
@@ -114,15 +122,19 @@ class ProbeRunner:
         self._watches: dict[Resource, asyncio.Task[None]] = {}
         self._opening = asyncio.Lock()
         self._no_priority_class_until = -math.inf
-        self._closing = False
+        self._timeout = timeout
+        # By probe and OS, what its pod requests once admission has changed it.
+        self._admitted: TTLCache[tuple[str, str | None], Resources] = TTLCache(
+            256, _RETRY_PRIORITY_CLASS, timer=client.clock.monotonic
+        )
+        self.stopped = False
 
     async def __aenter__(self) -> "ProbeRunner":
         return self
 
     async def __aexit__(self, *_: object) -> None:
         # The probes are not cancelled: a pod whose creation is cut short would be left behind.
-        self._closing = True
-        self._interrupt("probing has stopped")
+        self.stop()
         try:
             if self._tasks:
                 await asyncio.wait(self._tasks.values())
@@ -132,6 +144,11 @@ class ProbeRunner:
         finally:
             for task in (*self._watches.values(), *self._tasks.values()):
                 task.cancel()
+
+    def stop(self) -> None:
+        """End the running probes as inconclusive, and create no more pods."""
+        self.stopped = True
+        self._interrupt(STOPPED.message)
 
     def start(self, probe: Probe, node: Node, settings: Settings) -> asyncio.Future[Outcome]:
         """Start a probe, and return its future outcome. Its pod is deleted just after that is known."""
@@ -186,13 +203,18 @@ class ProbeRunner:
     async def _probe(
         self, probe: Probe, node: Node, settings: Settings, name: str, watched: _Watched
     ) -> Outcome:
-        if self._closing:
-            return Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, "probing has stopped")
+        if self.stopped:
+            return STOPPED
         await self._open_watches()
         metadata = {"name": name, "namespace": self._namespace, "labels": self._labels}
-        created = await self._create(
-            lambda low: probe_pod(probe, node, settings, metadata, priority_class=low), node
-        )
+
+        def body(priority_class: bool) -> Json:
+            pod = probe_pod(probe, node, settings, metadata, priority_class=priority_class)
+            if self._timeout:
+                pod["spec"]["activeDeadlineSeconds"] += math.ceil(self._timeout - probe.timeout(settings))
+            return pod
+
+        created = await self._create(body, probe, node)
         if created is None:
             text = (
                 f"the node has no room, and without the PriorityClass {PRIORITY_CLASS} it could preempt a pod"
@@ -207,28 +229,31 @@ class ProbeRunner:
             probe, settings, watched
         )
 
-    async def _create(self, body: Callable[[bool], Json], node: Node) -> Json | None:
+    async def _create(self, body: Callable[[bool], Json], probe: Probe, node: Node) -> Json | None:
         """Create the pod with our PriorityClass if that exists. If not, return None where it has no room."""
         if self._clock.monotonic() >= self._no_priority_class_until:
             try:
                 return await self._writes.create(PODS, body(True))
             except ApiError as error:
-                if error.status != 403 or f"no PriorityClass with name {PRIORITY_CLASS}" not in str(error):
+                if not lacks_priority_class(error):
                     raise
                 self._no_priority_class_until = self._clock.monotonic() + _RETRY_PRIORITY_CLASS
-        plain = body(False)
-        # The dry run shows its requests as admission leaves them.
-        admitted = await self._client.request(
-            "POST", PODS.path(self._namespace), plain, params={"dryRun": "All"}
-        )
+        plain, kind = body(False), (probe.name, node.labels.get(OS_LABEL))
+        if (requests := self._admitted.get(kind)) is None:
+            admitted = await self._client.request(
+                "POST", PODS.path(self._namespace), plain, params={"dryRun": "All"}
+            )
+            requests = self._admitted[kind] = parse_pod(admitted).requests
+        # With version 0 the API server answers from its cache's index by node, and scans no other pod.
         fields = f"spec.nodeName={node.name},status.phase!=Succeeded,status.phase!=Failed"
-        pods = [parse_pod(item) for item in await self._client.items(PODS, fields=fields)]
-        held = {**total(pod.requests for pod in pods), "pods": len(pods) * ONE}
-        return (
-            await self._writes.create(PODS, plain)
-            if slots(parse_pod(admitted).requests, node, held)
-            else None
+        page = await self._client.request(
+            "GET", PODS.path(), params={"fieldSelector": fields, "resourceVersion": "0"}
         )
+        # The cache may still hold this runner's last probe there, which has been deleted.
+        run = self._labels[_RUN_LABEL]
+        pods = [pod for pod in map(parse_pod, page["items"] or ()) if pod.labels.get(_RUN_LABEL) != run]
+        held = {**total(pod.requests for pod in pods), "pods": len(pods) * ONE}
+        return await self._writes.create(PODS, plain) if slots(requests, node, held) else None
 
     async def _await_binding(self, probe: Probe, watched: _Watched) -> Outcome | None:
         """Return None once the pod is on its node."""
@@ -246,7 +271,7 @@ class ProbeRunner:
         return None
 
     async def _await_kubelet(self, probe: Probe, settings: Settings, watched: _Watched) -> Outcome:
-        timeout = probe.timeout(settings)
+        timeout = self._timeout or probe.timeout(settings)
         deadline, checked = self._clock.monotonic() + timeout, False
         while pod := watched.pod:
             if outcome := outcome_of(probe, pod, watched.events.values()):
@@ -275,7 +300,7 @@ class ProbeRunner:
             pod.taken_up
             and not pod.finished
             and (probe.admin or not probe.scope.every_pod)
-            and not self._closing
+            and not self.stopped
         ):
             await self._writes.delete(pod, 1)
             deadline = self._clock.monotonic() + _DELETION_TIMEOUT

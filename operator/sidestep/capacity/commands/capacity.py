@@ -80,8 +80,8 @@ async def command(
     """Report what the cluster has, what is requested, and what can really be used.
 
     USABLE is what is free on nodes that can take pods, LARGEST is the most of it on any one node, and
-    UNUSABLE is what is free on NotReady, cordoned, suspect or full nodes, with tainted and partitioned DRA
-    devices. It needs no operator.
+    UNUSABLE is what is free on NotReady, cordoned, suspect or full nodes, with tainted, partitioned and
+    suspect devices. What is quarantined counts as suspect. It needs no operator.
     """
     from sidestep.capacity.commands import reports as reports  # Imported late, to keep `--help` fast.
 

@@ -36,7 +36,7 @@ def print_overview(summary: Json, scope: str, *, wide: bool) -> None:
     asked = {**by_phase, **{title: amounts(r) for title, r in unplaced.items()}}
     pods = [(title, r.get("pods", 0) // ONE, r) for title, r in asked.items() if r]
     nodes = summary["nodesByState"]
-    # The row of tainted or partitioned devices is no node state, and has no count of nodes.
+    # The rows of devices are no node states, and have no count of nodes.
     counts = {why: nodes.get(why, NOTHING) for why in summary["unusable"]}
     free = [(why, counts[why], amounts(r)) for why, r in summary["unusable"].items() if counts[why]]
     for headers, entries in ((("REQUESTED BY", "PODS"), pods), (("FREE BUT UNUSABLE", "NODES"), free)):
@@ -59,7 +59,7 @@ def print_overview(summary: Json, scope: str, *, wide: bool) -> None:
         keep_end = tell_apart_by_end(entry["name"] for entry in shown)
         columns = [
             Column("SUSPECT NODE", shortest=17, keep_end=keep_end),
-            Column("WORKLOADS AVOIDING IT", right=True),
+            Column("WORKLOADS THAT FAILED", right=True),
         ]
         print_grid(columns, [[entry["name"], str(entry["workloads"])] for entry in shown], wide=wide)
         if len(shown) < len(suspects):

@@ -16,7 +16,6 @@ from sidestep.capacity.core.summary import amounts, summarise
 from sidestep.capacity.core.tally import Selection, Tally
 from sidestep.capacity.reader import OnPage, matching_nodes, read_cluster, read_pods
 from sidestep.cli.output import print_data, say
-from sidestep.evidence.suspects import suspect_nodes
 from sidestep.kube.client import Client
 from sidestep.kube.sources import Source
 from sidestep.model.errors import SidestepError
@@ -125,7 +124,7 @@ async def _tally(client: Client, query: Query) -> tuple[Store, Tally]:
         nodes = matching & nodes if nodes else matching
     _warn(notes)
     tally = Tally(store, Selection(namespace=query.namespace, phases=query.phases, nodes=nodes))
-    tally.suspect(suspect_nodes(store, client.clock.now()))
+    tally.follow_suspects(client.clock.now())
     tally.settle()
     return store, tally
 

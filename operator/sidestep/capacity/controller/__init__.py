@@ -8,7 +8,6 @@ from sidestep.capacity.controller.metrics import export
 from sidestep.capacity.core import stored
 from sidestep.capacity.core.summary import STORED, summarise
 from sidestep.capacity.core.tally import Tally
-from sidestep.evidence.suspects import suspect_nodes
 from sidestep.kube.discovery import server_version
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Json
@@ -47,7 +46,7 @@ class Publisher:
 
     async def refresh(self) -> None:
         """Recompute the nodes that have changed, and update the gauges."""
-        self._tally.suspect(suspect_nodes(self._runtime.store, self._clock.now()))
+        self._tally.follow_suspects(self._clock.now())
         while self._tally.settle(_BATCH) == _BATCH:
             await asyncio.sleep(0)
         if (summary := summarise(self._tally, STORED)) != self._summary:

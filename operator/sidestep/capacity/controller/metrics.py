@@ -33,7 +33,8 @@ ON_MISSING_NODES = Gauge(
 FREE = Gauge(
     "sidestep_capacity_free",
     "What is not requested, by the state of its node: Usable, NotReady, Cordoned, Suspect or Full. "
-    "TaintedOrPartitioned holds the DRA devices on usable nodes that a pod may not get.",
+    "TaintedOrPartitioned holds the DRA devices on usable nodes that a pod may not get, "
+    "and SuspectDevices those of nodes that are quarantined or suspect for their devices alone.",
     ["state", "resource"],
 )
 LARGEST_FREE = Gauge(

@@ -42,12 +42,15 @@ class NodeFigures:
     free: Resources
     # The part of `free` that is tainted or partitioned devices.
     unusable_devices: Resources = field(default_factory=dict)
+    # The part of `free` that is devices of a kind for which the node is suspect. It overlaps no other part.
+    suspect_devices: Resources = field(default_factory=dict)
 
     @property
     def usable(self) -> Resources:
         if self.state is not State.USABLE:
             return {}
-        return subtract(self.free, self.unusable_devices) if self.unusable_devices else self.free
+        lost = {**self.unusable_devices, **self.suspect_devices}
+        return subtract(self.free, lost) if lost else self.free
 
 
 def add(sums: dict[str, int], amounts: Resources, sign: int = 1) -> None:
@@ -77,6 +80,7 @@ class Totals:
     requested: dict[str, int] = field(default_factory=dict)
     free: dict[str, int] = field(default_factory=dict)
     usable: dict[str, int] = field(default_factory=dict)
+    suspect_devices: dict[str, int] = field(default_factory=dict)
 
     def add(self, figures: NodeFigures, sign: int) -> None:
         self.nodes += sign if figures.name else 0
@@ -84,6 +88,7 @@ class Totals:
         add(self.requested, figures.requested, sign)
         add(self.free, figures.free, sign)
         add(self.usable, figures.usable, sign)
+        add(self.suspect_devices, figures.suspect_devices, sign)
 
 
 class Slots:

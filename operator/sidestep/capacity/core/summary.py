@@ -16,6 +16,8 @@ UNLABELLED = "(none)"
 OTHERS = "(other)"
 # Beside the node states in `unusable`, the free devices on usable nodes that a pod may not get.
 UNUSABLE_DEVICES = "TaintedOrPartitioned"
+# Likewise, the free devices on nodes that are quarantined or suspect only for those devices.
+SUSPECT_DEVICES = "SuspectDevices"
 _ALWAYS = ("cpu", "memory", "pods")
 
 
@@ -70,8 +72,11 @@ def summarise(tally: Tally, limits: Limits = UNLIMITED) -> Json:
         key=lambda item: (-item[1], item[0]),
     )
     unusable = {state.value: sums.free for state, sums in tally.by_state.items() if state != State.USABLE}
-    if devices := subtract(tally.by_state[State.USABLE].free, cluster.usable):
+    open_nodes = tally.by_state[State.USABLE]
+    if devices := subtract(subtract(open_nodes.free, cluster.usable), open_nodes.suspect_devices):
         unusable[UNUSABLE_DEVICES] = devices
+    if open_nodes.suspect_devices:
+        unusable[SUSPECT_DEVICES] = open_nodes.suspect_devices
     summary = {
         "allocatable": quantities(cluster.allocatable, main),
         "requested": quantities(requested, main),

@@ -7,8 +7,11 @@ from operator import attrgetter
 from sidestep.capacity.core import hardware
 from sidestep.capacity.core.devices import Devices
 from sidestep.capacity.core.figures import NodeFigures, Slots, State, Totals, add, state_of
+from sidestep.evidence.suspects import suspicions
 from sidestep.model.claim import Claim
+from sidestep.model.device_class import classes_by_resource
 from sidestep.model.node import Node
+from sidestep.model.nodehealth import Scope
 from sidestep.model.pod import Pod
 from sidestep.model.quantity import ONE
 from sidestep.model.requests import Resources, total
@@ -66,8 +69,10 @@ class Tally:
         self.slots = Slots()
         self.unscheduled: dict[str, int] = {}
         self.on_missing_nodes: dict[str, int] = {}
-        # Node name -> the number of workloads that avoid it.
+        # Node name -> the number of workloads that have failed there.
         self.suspects: Mapping[str, int] = {}
+        # For the nodes that are suspect only for some devices, those devices' names in the figures.
+        self._suspect_devices: Mapping[str, frozenset[str]] = {}
 
         self._store = store
         self._devices = Devices(store, self._selects)
@@ -79,10 +84,33 @@ class Tally:
         store.pods.listen(self._pod_changed)
         store.nodes.listen(self._node_changed)
 
-    def suspect(self, suspects: Mapping[str, int]) -> None:
-        """Set the suspect nodes, each with the number of workloads that avoid it."""
+    def suspect(self, suspects: Mapping[str, int], *, scopes: Mapping[str, Scope] | None = None) -> None:
+        """Set the suspect nodes, each with its number of workloads. `scopes` limits some to their devices."""
+        devices = {name: self._named_by(s, name) for name, s in (scopes or {}).items() if not s.every_pod}
         self._stale.update(suspects.keys() ^ self.suspects.keys())
-        self.suspects = dict(suspects)
+        self._stale.update(name for name, _ in devices.items() ^ self._suspect_devices.items())
+        self.suspects, self._suspect_devices = dict(suspects), devices
+
+    def follow_suspects(self, now: float) -> None:
+        """Take the suspect nodes from the Store. A fault of a CSI driver alone leaves capacity as it is."""
+        found = {
+            name: suspicion
+            for name, suspicion in suspicions(self._store, now).items()
+            if suspicion.scope.every_pod or suspicion.scope.resources or suspicion.scope.device_classes
+        }
+        counts = {name: suspicion.workloads for name, suspicion in found.items()}
+        self.suspect(counts, scopes={name: suspicion.scope for name, suspicion in found.items()})
+
+    def _named_by(self, scope: Scope, node: str) -> frozenset[str]:
+        """Return the resources that a scope closes. A class with no known driver closes all DRA devices."""
+        store = self._store
+        backed = classes_by_resource(store.device_classes, store.server_version)
+        classes = [store.device_classes.named("", name) for name in scope.device_classes]
+        classes += [backed[name] for name in scope.resources if name in backed]
+        drivers = {found.driver if found else "" for found in classes}
+        if "" in drivers:
+            drivers |= {part.driver for part in store.slices_by_node[node]}
+        return frozenset({*scope.resources, *(hardware.DRA_PREFIX + driver for driver in drivers if driver)})
 
     def settle(self, limit: int | None = None) -> int:
         """Recompute up to `limit` of the nodes that have changed, and return how many were recomputed."""
@@ -158,15 +186,17 @@ class Tally:
             return NodeFigures(
                 name=name, allocatable=allocatable, requested=requested, free=free, unusable_devices=unusable
             )
+        closed = self._suspect_devices.get(name)
         return NodeFigures(
             name=name,
-            state=state_of(node, free, suspect=name in self.suspects),
+            state=state_of(node, free, suspect=name in self.suspects and closed is None),
             instance_type=hardware.instance_type(node.labels),
             gpu_type=hardware.gpu_type(node.labels) or self._devices.gpu_product(name),
             allocatable=allocatable,
             requested=requested,
             free=free,
-            unusable_devices=unusable,
+            unusable_devices={r: amount for r, amount in unusable.items() if r not in (closed or ())},
+            suspect_devices={r: free[r] for r in closed or () if r in free},
         )
 
     def _add_to_totals(self, figures: NodeFigures, sign: int) -> None:

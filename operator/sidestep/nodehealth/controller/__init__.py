@@ -1,10 +1,10 @@
 """Adds node health to the operator."""
 
+from sidestep.kube.sources import NODE_HEALTH
 from sidestep.model.claim import Claim
 from sidestep.nodehealth.controller.marks import MarkController
 from sidestep.nodehealth.controller.nodes import NodeHealthController
 from sidestep.nodehealth.controller.overview import Overview
-from sidestep.nodehealth.reader import NODE_HEALTH
 from sidestep.runtime.manager import Runtime, every
 
 

@@ -1,0 +1,66 @@
+"""What several commands do with node health: read its records, name one, and take our marks off a node."""
+
+from sidestep.kube import sources
+from sidestep.kube.client import ApiError, Client
+from sidestep.kube.resources import NODE_HEALTHS, NODES
+from sidestep.model.names import NODE_CONDITIONS, QUARANTINE_TAINT
+from sidestep.model.nodehealth import Domain, NodeHealth
+from sidestep.model.record import Json
+from sidestep.model.store import Store
+
+_ATTEMPTS = 10
+
+
+async def read_node_health(client: Client, store: Store) -> str:
+    """List the NodeHealths into the Store. Return why that is not possible, or an empty string."""
+    try:
+        async for page in client.pages(NODE_HEALTHS):
+            for body in page["items"] or ():
+                sources.NODE_HEALTH.put(store, body)
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        store.unserved.add(NodeHealth)
+        return f"you may not list {NODE_HEALTHS}" if error.status == 403 else "the NodeHealth CRD is missing"
+    return ""
+
+
+def record_name(typed: str) -> str:
+    """Return the name of the NodeHealth that a user means by NAME, node/NAME or a domain's KEY=VALUE."""
+    key, is_domain, value = typed.partition("=")
+    return Domain(key, value).record_name if is_domain else typed.removeprefix("node/")
+
+
+def marks_of(node: Json) -> list[str]:
+    """Name the taint and conditions that Sidestep has put on the node."""
+    tainted = any(taint["key"] == QUARANTINE_TAINT for taint in node["spec"].get("taints") or ())
+    conditions = [f"the condition {kind}" for kind in _our_conditions(node)]
+    return [f"the taint {QUARANTINE_TAINT}", *conditions] if tainted else conditions
+
+
+def _our_conditions(node: Json) -> list[str]:
+    conditions = (node.get("status") or {}).get("conditions") or ()
+    return [condition["type"] for condition in conditions if condition["type"] in NODE_CONDITIONS]
+
+
+async def remove_marks(client: Client, name: str) -> None:
+    """Take Sidestep's taint and conditions off the node, and leave everyone else's as they are."""
+    for _ in range(_ATTEMPTS):
+        if (node := await client.get(NODES, "", name)) is None:
+            return
+        taints = node["spec"].get("taints") or []
+        others = [taint for taint in taints if taint["key"] != QUARANTINE_TAINT]
+        try:
+            if others != taints:
+                # The patch replaces the whole list, so it must hold only for the version that was read.
+                version = {"resourceVersion": node["metadata"]["resourceVersion"]}
+                await client.patch(NODES, "", name, {"metadata": version, "spec": {"taints": others}})
+            if ours := [{"type": kind, "$patch": "delete"} for kind in _our_conditions(node)]:
+                await client.patch(
+                    NODES, "", name, {"status": {"conditions": ours}}, "status", strategic=True
+                )
+            return
+        except ApiError as error:
+            if not error.overtaken:
+                raise
+    raise ApiError(409, f"the node {name} keeps changing; try again")

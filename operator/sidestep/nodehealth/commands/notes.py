@@ -1,0 +1,22 @@
+"""Notes on why a quarantine may have no effect, for the commands that show or set one."""
+
+import contextlib
+
+from sidestep.cli.notes import operator_notes
+from sidestep.evidence.quarantine import quarantine_mode
+from sidestep.kube import sources
+from sidestep.kube.client import ApiError, Client
+from sidestep.model.modes import Mode
+from sidestep.model.store import Store
+
+
+async def effect_notes(client: Client, own_namespace: str, store: Store) -> list[str]:
+    """Read the policy, the pause and the operator's mode into the Store, and return what limits them."""
+    with contextlib.suppress(ApiError):
+        await sources.fill(client, store, [sources.POLICIES])
+    notes, now = await operator_notes(client, own_namespace, store), client.clock.now()
+    if (mode := quarantine_mode(store, now)) is not Mode.ENFORCE:
+        ceiling, source = store.ceiling(now)
+        cause = source if ceiling is mode else "nodeHealth.mode in the policy default"
+        notes.append(f"Node health is in the mode {mode}, because of {cause}, so no quarantine steers pods.")
+    return notes
