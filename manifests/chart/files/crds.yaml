@@ -71,7 +71,8 @@ spec:
               unusable:
                 type: object
                 description: What is free on the other nodes, by their state (NotReady, Cordoned, Suspect or Full),
-                  and in DRA devices that are TaintedOrPartitioned.
+                  and in devices that are TaintedOrPartitioned or SuspectDevices. What is quarantined counts as
+                  suspect.
                 additionalProperties:
                   type: object
                   description: What is free on the nodes in one state.

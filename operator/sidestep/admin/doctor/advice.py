@@ -27,6 +27,12 @@ async def allow_node_labels(site: Site) -> str:
     return f"run `{command} --set rbac.labelNodes=true`" if command else "add the node-label role"
 
 
+async def allow_node_marks(site: Site) -> str:
+    """Return how to give the operator the right to taint nodes and set their conditions."""
+    command = _helm_command(await _deployment(site))
+    return f"run `{command} --set rbac.markNodes=true`" if command else "add the node-marks role"
+
+
 async def restore_crds(site: Site, present: Sequence[str]) -> str:
     """Return how to install the missing CRDs, given the plurals of those that are present.
 

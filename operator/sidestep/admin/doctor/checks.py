@@ -2,7 +2,7 @@
 
 import contextlib
 
-from sidestep.admin.doctor import admission, operator, settings
+from sidestep.admin.doctor import admission, node_health, operator, settings
 from sidestep.admin.doctor.finding import Check, Finding, Site, warning
 from sidestep.kube import webhooks
 from sidestep.kube.client import ApiError
@@ -20,6 +20,8 @@ _CHECKS: dict[str, Check] = {
     "pause": settings.paused,
     "mode": settings.mode,
     "policies": settings.policies,
+    "priority": node_health.priority_class,
+    "quarantine": node_health.quarantine,
     "dra": settings.dra,
     "karpenter": settings.karpenter,
 }

@@ -7,6 +7,8 @@ from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
 from sidestep.kube import lease, resources
 from sidestep.kube.resources import Resource
+from sidestep.model.health_settings import HealthSettings
+from sidestep.model.modes import Mode
 from sidestep.model.record import Json
 from sidestep.steering.core.gates import MAX_DELAY
 
@@ -23,6 +25,11 @@ _NEEDED = (
     ("get", resources.JOBS, ""),
     ("create", resources.DETOURS, ""),
     ("update", resources.LEASES, ""),
+)
+# Without these the operator still steers, but quarantines no node. Those on pods are for its own namespace.
+_NEEDED_TO_QUARANTINE = (
+    *((verb, resources.NODE_HEALTHS) for verb in ("list", "watch", "create", "patch", "delete")),
+    *((verb, resources.PODS) for verb in ("create", "delete")),
 )
 
 
@@ -74,14 +81,35 @@ async def rights(site: Site) -> Finding | None:
         return error(
             f"the ServiceAccount may not {', '.join(missing)}; {await advice.restore_manifests(site)}"
         )
-    if (await site.policies()).defaults.match_by_label and not await _may(site, "patch", resources.NODES, ""):
+    settings = (await site.policies()).defaults
+    if settings.match_by_label and not await _may(site, "patch", resources.NODES, ""):
         remedy = await advice.allow_node_labels(site)
         return error(f"nodeMatch is Label, but the ServiceAccount may not patch nodes; {remedy}")
-    return ok("the ServiceAccount has the main ones")
+    return await _node_health_rights(site, settings.node_health) or ok("the ServiceAccount has the main ones")
 
 
-async def _may(site: Site, verb: str, resource: Resource, subresource: str) -> bool:
+async def _node_health_rights(site: Site, settings: HealthSettings) -> Finding | None:
+    if settings.mode is Mode.DISABLED:
+        return None
+    missing = [
+        f"{verb} {resource}" + (f" in {site.namespace}" if resource.namespaced else "")
+        for verb, resource in _NEEDED_TO_QUARANTINE
+        if not await _may(site, verb, resource, "", site.namespace if resource.namespaced else "")
+    ]
+    if missing:
+        remedy = await advice.restore_manifests(site)
+        return error(f"no node can be quarantined: the ServiceAccount may not {', '.join(missing)}; {remedy}")
+    marks = (("taint", settings.taint, ""), ("nodeCondition", settings.node_condition, "status"))
+    for field, asked, subresource in marks:
+        if asked and not await _may(site, "patch", resources.NODES, subresource):
+            what, remedy = f"nodes/{subresource}".rstrip("/"), await advice.allow_node_marks(site)
+            return error(f"nodeHealth.{field} is set, but the ServiceAccount may not patch {what}; {remedy}")
+    return None
+
+
+async def _may(site: Site, verb: str, resource: Resource, subresource: str, namespace: str = "") -> bool:
     asked = {"verb": verb, "group": resource.group, "resource": resource.plural, "subresource": subresource}
+    asked["namespace"] = namespace
     if resource == resources.LEASES:
         asked.update(namespace=site.namespace, name=lease.NAME)
     spec = {"user": f"system:serviceaccount:{site.namespace}:{_NAME}", "resourceAttributes": asked}

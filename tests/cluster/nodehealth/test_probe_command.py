@@ -1,0 +1,106 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from sidestep.lab.cluster import PROBE_PRIORITY_CLASS
+from tests.support import build
+from tests.support.health import GPU, probe_pods
+from tests.support.kube import eventually
+
+
+def probe(world, *arguments):
+    result = world.cli("probe", *arguments, "-n", world.namespace, "-o", "json", "--detailed-exit-code")
+    items = json.loads(result.stdout or '{"items": []}')["items"]
+    assert all(list(item) == ["node", "result", "reason", "message", "seconds"] for item in items)
+    return result, {item["node"]: f"{item['result']} {item['reason']}" for item in items}
+
+
+def test_each_kind_of_node_gets_its_result(world, kube):
+    world.nodes(4, n0="no-ip", n1="silent")
+    world.lab.add_node("g0", gpus=1, fault="gpu", zone="gpu")
+    world.lab.add_node("g1", gpus=1, zone="gpu")
+    kube.patch("Node", "n3", {"spec": {"unschedulable": True}})
+    result, found = probe(world, "--all", "--timeout=4s")
+    assert found == {
+        **dict.fromkeys(("g0", "g1", "n2"), "Passed ProbePassed"),
+        "n0": "Failed FailedCreatePodSandBox",
+        "n1": "Failed ProbeTimedOut",
+        "n3": "Inconclusive NotProbed",
+    }
+    assert (result.returncode, result.stderr) == (1, "sidestep: failed nodes: n0, n1\n")
+    _, found = probe(world, "g0", "g1", "n3", "--resource", GPU)
+    assert list(found.values()) == [
+        "Failed UnexpectedAdmissionError",
+        "Passed ProbePassed",
+        "Inconclusive NotProbed",
+    ]
+    result, found = probe(world, "n3")
+    assert (result.returncode, found) == (0, {"n3": "Passed ProbePassed"})
+    assert probe(world, "-l", "kubernetes.io/hostname=n3")[0].returncode == 3
+    assert not probe_pods(kube, world.namespace) and not kube.list("NodeHealth")
+
+
+def test_without_the_priority_class_it_needs_room_and_waits_for_a_quota(world, kube):
+    world.nodes(3)
+    world.lab.add_node("full", allocatable={"pods": "1"})
+    kube.create(build.pod("there", nodeName="full"))
+    kube.create({"kind": "ResourceQuota", "metadata": {"name": "few"}, "spec": {"hard": {"pods": "3"}}})
+    eventually(lambda: kube.get("ResourceQuota", "few")["status"].get("used"))
+    classes = "/apis/scheduling.k8s.io/v1/priorityclasses"
+    kube.call("DELETE", f"{classes}/sidestep-probe")
+    try:
+        result, found = probe(world, "--all")
+        assert "sidestep-probe is missing" in world.cli("doctor").stdout
+    finally:
+        kube.call("POST", classes, PROBE_PRIORITY_CLASS)
+    assert list(found.values()) == ["Inconclusive ProbeUnschedulable", *["Passed ProbePassed"] * 3]
+    assert "could preempt" in result.stdout
+
+
+def test_an_obstacle_is_one_error(world, kube):
+    world.nodes(2)
+    user = f"--as=system:serviceaccount:{world.namespace}:default"
+    subjects = [{"kind": "ServiceAccount", "name": "default", "namespace": world.namespace}]
+    ref = {"kind": "ClusterRole", "name": "sidestep"}
+    kube.create(
+        {"kind": "ClusterRoleBinding", "metadata": {"name": "prober"}, "roleRef": ref, "subjects": subjects}
+    )
+    try:
+        for arguments, text in [
+            (("--all", user), "needs the right to create pods"),
+            (("--all", "--namespace=nowhere"), "refuses a probe pod in the namespace nowhere"),
+            (("--all", "--device-class=typo"), "no DeviceClass 'typo'"),
+            (("n0", "typo"), "no Node 'typo'"),
+            (("-l", "a=(b"), "is not a label selector"),
+        ]:
+            result = world.cli("probe", "--detailed-exit-code", "-n", world.namespace, *arguments)
+            assert (result.returncode, result.stdout, result.stderr.count("\n")) == (3, "", 1)
+            assert text in result.stderr
+    finally:
+        kube.delete("ClusterRoleBinding", "prober")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_it_cleans_up_after_a_signal_and_after_a_killed_run_but_not_a_live_one(world, kube, number):
+    world.nodes(2, n0="silent")
+    command = [sys.executable, "-m", "sidestep", "probe", "n0", "-n", world.namespace, "-o", "json"]
+    with subprocess.Popen([*command, f"--kubeconfig={world.lab.kubeconfig}"], stdout=subprocess.PIPE) as live:
+        try:
+            [pod] = eventually(lambda: probe_pods(kube, world.namespace))
+            old = build.pod("sidestep-probe-old", activeDeadlineSeconds=1, nodeName="n0")
+            old["metadata"]["labels"] = {**pod["metadata"]["labels"], "sidestep.dev/probe-run": "killed"}
+            kube.create(old)
+            time.sleep(2)  # Its deadline must pass by the API server's clock.
+            assert "Deleted 1 probe pod" in probe(world, "n1")[0].stderr
+            assert [p["metadata"]["uid"] for p in probe_pods(kube, world.namespace)] == [
+                pod["metadata"]["uid"]
+            ]
+        finally:
+            live.send_signal(number)
+        assert json.load(live.stdout)["items"][0]["reason"] == "ProbeInterrupted"
+    assert live.returncode == 128 + number
+    assert not probe_pods(kube, world.namespace)

@@ -1,0 +1,52 @@
+"""NodeHealths as an operator would have left them, for tests of what only reads them."""
+
+import time
+
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import NodeHealth, Spec, State, Status, dump_node_health
+from sidestep.model.store import Store
+from tests.support.health import ZONE
+
+TAINT = {"key": "status-taint.cluster-autoscaler.kubernetes.io/sidestep-quarantine", "effect": "NoSchedule"}
+THEIR_TAINT = {"key": "example.com/theirs", "effect": "NoSchedule"}
+
+
+def record(name, state=State.QUARANTINED, spec=None, **status):
+    spec = spec or Spec()
+    name = spec.domain.record_name if spec.domain else name
+    status = {"reason": "FailedCreatePodSandBox", "node_uid": "" if spec.domain else name, **status}
+    return NodeHealth(name=name, uid=f"nh-{name}", spec=spec, status=Status(state=state, **status))
+
+
+def store_with(*records):
+    """Holds n0 and n1 in the zone a, and n2 in b."""
+    store = Store()
+    nodes = [Node(name=f"n{n}", uid=f"n{n}", labels={ZONE: zone}) for n, zone in enumerate("aab")]
+    for item in (*nodes, *records):
+        store.table(type(item)).put(item)
+    return store
+
+
+def store_record(kube, name, state=State.QUARANTINED, spec=None, **status):
+    if node := name and kube.get("Node", name):
+        status.setdefault("node_uid", node["metadata"]["uid"])
+    made = record(name, state, spec, **{"since": time.time() - 90, **status})
+    return kube.create(dump_node_health(made.name, made.spec, made.status))
+
+
+def mark(kube, name):
+    """Gives the node our taint and condition, and one of each that is someone else's."""
+    kube.patch("Node", name, {"spec": {"taints": [THEIR_TAINT, TAINT]}})
+    added = [{"type": kind, "status": "True"} for kind in ("CannotStartPods", "Theirs")]
+    patch = [{"op": "add", "path": "/status/conditions/-", "value": value} for value in added]
+    kube.patch("Node", name, patch, sub="status")
+
+
+def has_only_their_marks(kube, name):
+    node = kube.get("Node", name)
+    kinds = {condition["type"] for condition in node["status"]["conditions"]}
+    return (
+        node["spec"]["taints"] == [THEIR_TAINT]
+        and {"Ready", "Theirs"} <= kinds
+        and "CannotStartPods" not in kinds
+    )
