@@ -1,5 +1,6 @@
 """Reads NodeHealth records: which quarantines are in force, and which pods and nodes they cover."""
 
+import math
 from typing import NamedTuple
 
 from sidestep.model.claim import ClaimTemplate
@@ -71,8 +72,31 @@ def quarantines(store: Store, now: float) -> list[Quarantine]:
     """Return the quarantines in force under Enforce or Observe, oldest first."""
     if quarantine_mode(store, now) is Mode.DISABLED or NodeHealth in store.unserved:
         return []
-    found = (quarantine_of(record, store, now) for record in store.quarantine_records[True])
-    return sorted(filter(None, found), key=lambda quarantine: (quarantine.since, quarantine.name))
+    return list(store.about_nodes(_InForce, _InForce).at(store, now))
+
+
+class _InForce:
+    """Caches the quarantines until a record changes or one of its deadlines passes.
+
+    The Store drops this object when a node changes.
+    """
+
+    def __init__(self) -> None:
+        self._records: tuple[NodeHealth, ...] = ()
+        self._found: list[Quarantine] = []
+        self._from = self._until = 0.0
+
+    def at(self, store: Store, now: float) -> list[Quarantine]:
+        records = tuple(store.quarantine_records[True])
+        if records != self._records or not self._from <= now < self._until:
+            found = filter(None, (quarantine_of(record, store, now) for record in records))
+            self._found = sorted(found, key=lambda quarantine: (quarantine.since, quarantine.name))
+            ends = [at for r in records for at in (r.spec.until, *(f.expires_at for f in r.status.faults))]
+            self._records, self._from = records, now
+            self._until = min((at for at in ends if at > now), default=math.inf)
+            if any(quarantine.since == now for quarantine in self._found):
+                self._until = now  # An override that the status does not show yet is always new.
+        return self._found
 
 
 def nodes_in(domain: Domain, store: Store) -> list[Node]:
@@ -145,7 +169,9 @@ def quarantines_for(pod: Pod, store: Store, now: float, *, crashes: Mode = Mode.
 
     With `crashes` at Enforce, that includes the nodes on which only its own program keeps failing.
     """
-    found = [quarantine for quarantine in quarantines(store, now) if in_scope(pod, quarantine.scope, store)]
+    in_force = quarantines(store, now)
+    scopes = {scope for scope in {q.scope for q in in_force} if in_scope(pod, scope, store)}
+    found = [quarantine for quarantine in in_force if quarantine.scope in scopes]
     if crashes is not Mode.ENFORCE or quarantine_mode(store, now) is Mode.DISABLED:
         return found
     for record in store.health_by_program[pod.namespace, pod.program]:

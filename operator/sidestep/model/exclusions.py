@@ -11,15 +11,35 @@ from sidestep.model.selectors import Requirement
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 NAME_FIELD = "metadata.name"
+MAX_WEIGHT = 100
 
 
 class Exclusions(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, rename="camel"):
-    """The value of the annotation `sidestep.dev/exclusions`: node names, and the requirements for them."""
+    """The value of the annotation `sidestep.dev/exclusions`: what is avoided, and by which terms."""
 
     required: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()
     required_by: tuple[Requirement, ...] = ()
     preferred_by: tuple[Requirement, ...] = ()
+    # The avoided zones and pools: the names of their NodeHealth records, and their labels as KEY=VALUE.
+    domains: tuple[str, ...] = ()
+    required_domains: tuple[str, ...] = ()
+    preferred_domains: tuple[str, ...] = ()
+    # Of our preferred term.
+    weight: int = MAX_WEIGHT
+
+    @property
+    def all_required(self) -> tuple[str, ...]:
+        return (*self.required, *self.required_domains)
+
+    @property
+    def all_preferred(self) -> tuple[str, ...]:
+        return (*self.preferred, *self.preferred_domains)
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The avoided nodes' names and the avoided domains' labels."""
+        return (*self.all_required, *self.all_preferred)
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -59,12 +79,12 @@ def without(affinity: Json | None, exclusions: Exclusions) -> Json:
         for term in terms:
             _remove(term, ours)
     preferred = node_affinity.get(PREFERRED) or []
-    preference = {"weight": 100, "preference": as_term(exclusions.preferred_by)}
+    preference = {"weight": exclusions.weight, "preference": as_term(exclusions.preferred_by)}
     if exclusions.preferred_by and preference in preferred:
         _remove_last(preferred, preference)
         if not preferred:
             del node_affinity[PREFERRED]
-    if exclusions.nodes and not node_affinity:
+    if exclusions.targets and not node_affinity:
         result.pop("nodeAffinity", None)
     return result
 

@@ -56,6 +56,8 @@ class Store:
         self.paused_until = 0.0
         # The Kubernetes version whose rules apply. It is set before any pod is read.
         self.server_version = NEWEST
+        # Whether Karpenter is installed.
+        self.karpenter = False
         # The record types whose CRD has been deleted.
         self.unserved: set[type[Record]] = set()
 

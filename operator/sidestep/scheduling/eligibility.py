@@ -3,7 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from sidestep.model.names import QUARANTINE_TAINT
 from sidestep.model.node import Node
+from sidestep.model.nodehealth import Domain
 from sidestep.model.placement import Placement
 from sidestep.model.pod import Pod
 from sidestep.model.quantity import ONE
@@ -12,6 +16,9 @@ from sidestep.model.selectors import labels_match, node_matches
 from sidestep.model.store import Store
 from sidestep.scheduling.devices import offers_driver, split_requests, untainted_devices
 from sidestep.scheduling.topology import NodeConstraints
+
+# The prefixes of taints that only reflect a node's present state.
+_PASSING_TAINTS = ("node.kubernetes.io/", QUARANTINE_TAINT)
 
 
 class Eligible:
@@ -32,6 +39,8 @@ class Eligible:
         self._store = store
         self._known: dict[str, bool] = {}
         self._found: list[str] = []
+        self._within: dict[Domain, frozenset[str]] = {}
+        self._usable: dict[str | Domain, bool] = {}
         # The iterator stays valid, since the Store drops this object when a node is added or removed.
         self._unchecked = (node.name for node in store.nodes if is_eligible(node))
 
@@ -47,6 +56,24 @@ class Eligible:
             yield self._found[position]
             position += 1
 
+    def within(self, domain: Domain) -> frozenset[str]:
+        """Return the eligible nodes of a zone or pool."""
+        if domain not in self._within:
+            self._within[domain] = frozenset(n.name for n in self._nodes_of(domain) if n.name in self)
+        return self._within[domain]
+
+    def could_use(self, place: str | Domain) -> bool:
+        """Check whether the node, or one in the domain, would be eligible if it were Ready and uncordoned."""
+        if place not in self._usable:
+            self._usable[place] = any(self._is_eligible(_recovered(n)) for n in self._nodes_of(place))
+        return self._usable[place]
+
+    def _nodes_of(self, place: str | Domain) -> Iterator[Node]:
+        if isinstance(place, Domain):
+            yield from (node for node in self._store.nodes if node.labels.get(place.key) == place.value)
+        elif node := self._store.nodes.named("", place):
+            yield node
+
     def count(self, *, up_to: int) -> int:
         """Return the number of eligible nodes, counting no further than `up_to`."""
         self._found += itertools.islice(self._unchecked, max(0, up_to - len(self._found)))
@@ -61,6 +88,11 @@ def eligible_nodes(pod: Pod, reach: NodeConstraints, store: Store) -> Eligible:
     """
     key = (pod.placement, tuple(pod.requests.items()), reach)
     return store.about_nodes(key, lambda: Eligible(pod, reach, store))
+
+
+def _recovered(node: Node) -> Node:
+    taints = tuple(taint for taint in node.taints if not taint.key.startswith(_PASSING_TAINTS))
+    return replace(node, ready=True, cordoned=False, taints=taints)
 
 
 def _accepts(node: Node, placement: Placement) -> bool:

@@ -26,6 +26,9 @@ async def install(runtime: Runtime) -> None:
     async def check_webhook() -> None:
         workloads.webhook_scope = await steering_scope(runtime.client)
 
+    async def check_karpenter() -> None:
+        store.karpenter = "karpenter.sh" in await runtime.client.groups()
+
     led_until = 0.0
 
     async def lead() -> None:
@@ -45,6 +48,7 @@ async def install(runtime: Runtime) -> None:
     store.policies.listen(policy_changed)
     runtime.webhooks[STEER_PATH] = functools.partial(review, runtime, cache)
     runtime.replica_loops["survey"] = every(2, functools.partial(survey, runtime), clock=runtime.clock)
+    runtime.replica_loops["karpenter"] = every(60, check_karpenter, clock=runtime.clock)
     runtime.leader_loops.update(
         steering=lead,
         owners=pods.owner_watches.run,

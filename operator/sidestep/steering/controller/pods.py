@@ -11,6 +11,7 @@ from sidestep.kube.owners import ANY_AGE, FRESH
 from sidestep.model import names
 from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
+from sidestep.model.nodehealth import NodeHealth
 from sidestep.model.owner import Chain
 from sidestep.model.pod import Pod
 from sidestep.model.workload import subject_of
@@ -21,6 +22,7 @@ from sidestep.steering.controller.owner_watches import OwnerWatches
 from sidestep.steering.core.cache import DetourCache, Key
 from sidestep.steering.core.gates import Adjustment
 from sidestep.steering.core.prefilter import held_by_us, patience, suspicion
+from sidestep.steering.core.quarantines import changes_steering, might_be_steered
 
 # Seconds between looks. Added to the owner cache's 5 s, a changed annotation takes effect within 10 s.
 RECHECK = 4.0
@@ -35,8 +37,9 @@ class _Runtime(HasClient, HasClock, HasOwners, HasStore, HasSynced, HasWriter, P
 class PodController:
     """Watches pods and their events, reads the owners of those that matter, and passes them on.
 
-    A pod matters if it has failed, looks stuck, waits because of Sidestep, or is in a namespace that has
-    Detours. `hand_over(key, pod_uid)` queues its workload. Followers only collect failures.
+    A pod matters if it has failed, looks stuck, waits because of Sidestep, is gated during a quarantine, or
+    is in a namespace that has Detours. `hand_over(key, pod_uid)` queues its workload. Followers only collect
+    failures.
     """
 
     def __init__(
@@ -61,6 +64,8 @@ class PodController:
         )
         self._store.pods.listen(self._pod_changed)
         self._store.events.listen(self._event_changed)
+        self._gated = self._store.pods.index(lambda pod: (True,) if pod.gates else ())
+        self._store.node_health.listen(self._health_changed)
 
     def look_at_all(self) -> None:
         """Queue every pod that matters, as is needed after a change of leader or of policy."""
@@ -83,12 +88,24 @@ class PodController:
         if new and pod and pod.namespace == new.namespace:
             self._queue_if_relevant(pod)
 
+    def _health_changed(self, old: NodeHealth | None, new: NodeHealth | None) -> None:
+        if self.queue.running and changes_steering(old, new):
+            for pod in self._gated[True]:
+                self._queue_if_relevant(pod)
+
+    def _can_be_patched(self, pod: Pod) -> bool:
+        """Check whether the pod is gated, and a quarantine's start or end may change its exclusions."""
+        return bool(pod.gates and pod.live) and (
+            bool(pod.exclusions.all_preferred) or might_be_steered(pod, self._store, self._clock.now())
+        )
+
     def _queue_if_relevant(self, pod: Pod, *, added: bool = False) -> None:
         if pod.phase == "Failed":
             return
         if (
             held_by_us(pod)
             or self._cache.concerns(pod.namespace)
+            or self._can_be_patched(pod)
             or (added and self._has_unchecked_annotations(pod))
         ):
             self.queue.add(pod.uid)
@@ -149,7 +166,8 @@ class PodController:
 
         key = (pod.namespace, subject.workload)
         opted_in = subject.mode > Mode.DISABLED and not subject.alone
-        if held_by_us(pod) or (opted_in and urgent) or not self._cache.latest(key).empty:
+        patchable = subject.mode == Mode.ENFORCE and self._can_be_patched(pod)
+        if held_by_us(pod) or patchable or (opted_in and urgent) or not self._cache.latest(key).empty:
             self._queue_workload(key, uid)
         elif failure:
             self._failures.settle(uid)

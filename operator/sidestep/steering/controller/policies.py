@@ -12,14 +12,12 @@ from sidestep.model.names import NODE_LABEL
 from sidestep.model.node import parse_node
 from sidestep.model.policy import parse_policy
 from sidestep.model.record import Ref
-from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasStore, HasWriter, report
+from sidestep.runtime.manager import HasClock, HasOptions, HasStore, HasWriter, report
 from sidestep.steering.core.node_match import label_changes, node_match_condition, policy_status
 from sidestep.steering.core.reasons import EventReason
 
-_KARPENTER = "karpenter.sh"
 
-
-class _Runtime(HasClient, HasClock, HasOptions, HasStore, HasWriter, Protocol):
+class _Runtime(HasClock, HasOptions, HasStore, HasWriter, Protocol):
     """The parts of the Runtime that this module uses."""
 
 
@@ -31,13 +29,14 @@ class Policies:
         self._store = runtime.store
         self._changed = asyncio.Event()
         self._labelled = self._store.nodes.index(lambda node: (True,) if NODE_LABEL in node.labels else ())
-        # Whether Karpenter is installed, and whether patching nodes is forbidden.
-        self._recent_checks: TTLCache[str, bool] = TTLCache(maxsize=2, ttl=60, timer=runtime.clock.monotonic)
+        # Holds "forbidden" for a minute after a node could not be patched.
+        self._recent_checks: TTLCache[str, bool] = TTLCache(maxsize=1, ttl=60, timer=runtime.clock.monotonic)
         self._forbidden = False
         self._store.policies.listen(lambda old, new: self._changed.set())
-        self._store.detours.listen(self._detour_changed)
+        self._store.detours.listen(self._avoided_changed)
+        self._store.node_health.listen(self._avoided_changed)
 
-    def _detour_changed(self, old: object, new: object) -> None:
+    def _avoided_changed(self, old: object, new: object) -> None:
         if self._store.defaults.match_by_label:
             self._changed.set()
 
@@ -71,16 +70,15 @@ class Policies:
 
     async def _write_statuses(self) -> None:
         writer = self._runtime.writer
-        if (karpenter := self._recent_checks.get(_KARPENTER)) is None:
-            karpenter = self._recent_checks[_KARPENTER] = _KARPENTER in await self._runtime.client.groups()
         node_match = node_match_condition(
-            self._store.defaults, karpenter=karpenter, forbidden=self._forbidden
+            self._store.defaults, karpenter=self._store.karpenter, forbidden=self._forbidden
         )
         if node_match.status == "False":
             home = Ref("v1", "Namespace", self._runtime.options.namespace)
             writer.event(home, "", EventReason.NODE_MATCH_NOT_READY, node_match.message, warning=True)
         for policy in list(self._store.policies):
-            status = policy_status(policy, node_match, self._runtime.clock.now())
+            others = self._store.policy_conditions.values()
+            status = policy_status(policy, node_match, self._runtime.clock.now(), others=others)
             if status != policy.status:
                 patch = [if_unchanged(policy.version), {"op": "add", "path": "/status", "value": status}]
                 try:

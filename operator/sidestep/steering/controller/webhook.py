@@ -7,7 +7,7 @@ from sidestep.kube.client import ApiError
 from sidestep.kube.owners import ANY_AGE
 from sidestep.model import names
 from sidestep.model.modes import Mode
-from sidestep.model.owner import Chain
+from sidestep.model.owner import Chain, Owner
 from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.record import Json
 from sidestep.model.workload import subject_of
@@ -16,6 +16,7 @@ from sidestep.runtime.manager import HasClock, HasOwners, HasStore
 from sidestep.steering.controller import metrics
 from sidestep.steering.core.cache import DetourCache
 from sidestep.steering.core.patches import creation_patch
+from sidestep.steering.core.quarantines import may_steer, might_be_steered
 
 _LOOKUP_SECONDS = 1.0
 
@@ -25,7 +26,7 @@ class _Runtime(HasClock, HasOwners, HasStore, Protocol):
 
 
 async def review(runtime: _Runtime, memory: DetourCache, request: Json) -> Answer:
-    """Answer an admission review with a patch that keeps the new pod off its workload's avoided nodes.
+    """Answer an admission review with a patch that keeps the new pod off quarantined and avoided nodes.
 
     It also removes stale exclusions from a pod that was copied from a steered one.
     """
@@ -33,20 +34,28 @@ async def review(runtime: _Runtime, memory: DetourCache, request: Json) -> Answe
     cloned = names.EXCLUSIONS in (body["metadata"].get("annotations") or ())
     has_detours = memory.concerns(namespace)
     if (
-        not (has_detours or cloned)
+        not (has_detours or cloned or may_steer(store))
         or request["operation"] != "CREATE"
         or store.ceiling(runtime.clock.now())[0] < Mode.ENFORCE
     ):
         return ADMIT
     body["metadata"]["namespace"] = namespace
     pod, subject, detour = parse_pod(body), None, None
-    if has_detours and not (pod.node or pod.exempt):
-        subject = subject_of(pod, await _owner_chain(runtime, pod), store, runtime.clock.now())
+    quarantined = might_be_steered(pod, store, runtime.clock.now())
+    if quarantined or (has_detours and not (pod.node or pod.exempt)):
+        try:
+            chain = await _owner_chain(runtime, pod)
+        except (TimeoutError, ApiError):
+            if not (quarantined and pod.controller):
+                raise
+            # A one-pod Job's owner is never cached. Go by what the pod and its namespace say.
+            chain = (Owner(ref=pod.controller, readable=False),)
+        subject = subject_of(pod, chain, store, runtime.clock.now())
         detour = memory.in_force((namespace, subject.workload))
-    if not (detour or cloned):
+    if not (detour or quarantined or cloned):
         return ADMIT
     patch = creation_patch(body, pod, subject, detour, store, runtime.clock.now())
-    if detour and not request.get("dryRun"):
+    if (detour or quarantined) and not request.get("dryRun"):
         paths = {operation["path"] for operation in patch}
         metrics.STEERED.labels("webhook").inc("/spec/affinity" in paths)
         metrics.BACKED_OFF.inc("/spec/schedulingGates" in paths)

@@ -14,15 +14,21 @@ from sidestep.kube.resources import DETOURS
 from sidestep.kube.webhooks import Scope, covers
 from sidestep.model.detour import Detour, detour_status, dump_detour, parse_detour
 from sidestep.model.errors import SidestepError
+from sidestep.model.names import OUR_GATES
 from sidestep.model.node import Node
+from sidestep.model.nodehealth import NodeHealth
 from sidestep.model.owner import JobBudget
+from sidestep.model.policy import Policy
 from sidestep.runtime.manager import HasClient, HasClock, HasLease, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller import events
 from sidestep.steering.controller.actions import Actions
 from sidestep.steering.controller.pods import RECHECK
+from sidestep.steering.controller.probe_wait import POLL, ProbeWait
 from sidestep.steering.core.cache import DetourCache, Key, WorkloadKey, content, key_of, outline
+from sidestep.steering.core.evictions import REPLACED_WITHIN, STUCK
 from sidestep.steering.core.plan import Plan, decide
+from sidestep.steering.core.quarantines import changes_steering, may_steer
 from sidestep.steering.core.reasons import Block, BlockReason
 from sidestep.steering.core.records import has_stuck_pod
 from sidestep.steering.core.snapshot import Member, Snapshot
@@ -65,6 +71,14 @@ class WorkloadController:
         self._brakes: TTLCache[str, Block | None] = TTLCache(
             maxsize=10_000, ttl=1, timer=runtime.clock.monotonic
         )
+        self._probe_wait = ProbeWait(runtime.store, runtime.clock)
+        self._released_at = 0.0
+        # The time of the last eviction from a quarantined node, of each workload with no record to keep it.
+        self._unrecorded_eviction: TTLCache[Key, float] = TTLCache(
+            maxsize=10_000, ttl=REPLACED_WITHIN, timer=runtime.clock.monotonic
+        )
+        self._store.node_health.listen(self._health_changed)
+        self._store.policies.listen(self._policy_changed)
         self._store.detours.listen(self._detour_changed)
         self._store.nodes.listen(self._node_changed)
 
@@ -86,6 +100,15 @@ class WorkloadController:
         if detour := new or old:
             self.queue.add(key_of(detour))
 
+    def _health_changed(self, old: NodeHealth | None, new: NodeHealth | None) -> None:
+        if changes_steering(old, None) and changes_steering(old, new):
+            self._released_at = self._clock.now()
+
+    def _policy_changed(self, old: Policy | None, new: Policy | None) -> None:
+        has_records = self._store.quarantine_records[True] or self._store.health_by_program.keys()
+        if has_records and not (old and new and old.settings == new.settings):
+            self._released_at = self._clock.now()
+
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if old and not new:
             for detour in self._store.detours_by_node[old.name]:
@@ -99,6 +122,8 @@ class WorkloadController:
         # Not read before the first record is stored, which must not wait for anything.
         stored_detour = self._cache.stored(key)
         pods = [m.pod for m in (*members, *failures)] if stored_detour and stored_detour.nodes else []
+        if not pods and may_steer(self._store):
+            pods = [m.pod for m in members if _may_need_exclusions(m, self._clock.now())]
         room = await annotation_room(self._runtime.client, pods, self._annotation_room)
         snapshot, now = self._snapshot(key, members, failures), self._clock.now()
         if has_stuck_pod(snapshot, now):
@@ -107,13 +132,16 @@ class WorkloadController:
         plan = decide(replace(snapshot, finished=bool(job and job.finished), annotation_room=room), now)
         self._report(key, snapshot, plan)
         self._drafted.setdefault(key, set()).update(plan.settled)
+        held = not self._cache.stored(key) and self._probe_wait.holds(key, snapshot, plan)
         try:
-            stored = await self._save(key, plan.detour)
+            if held:
+                self._cache.draft(plan.detour)
+            stored = not held and await self._save(key, plan.detour)
         finally:
             await self._adjust(plan)  # Gates lift even where a Detour cannot be stored.
         await self._evict(plan, key)
 
-        waits = [plan.wake_at - self._clock.now(), math.inf if stored else COALESCE]
+        waits = [plan.wake_at - self._clock.now(), math.inf if stored else POLL if held else COALESCE]
         # Annotations and a Job's status are not watched, so look again while a change to them would matter.
         if (
             (has_pods and (plan.detour.nodes or plan.detour.backoffs))
@@ -176,6 +204,9 @@ class WorkloadController:
         cleared_at, detour = self._cache.cleared_at(key), self._cache.latest(key)
         if not self._cache.has_draft(key):
             self._drafted.pop(key, None)
+        drafted = [m for m in failures if m.pod.uid in self._drafted.get(key, ())]
+        if self._unrecorded_eviction.get(key, 0.0) > detour.last_eviction_at:
+            detour = replace(detour, last_eviction_at=self._unrecorded_eviction.get(key, 0.0))
         failures = [m for m in failures if m.pod.uid not in self._drafted.get(key, ())]
         if detour.nodes and key in self._evicted_at:
             detour = replace(detour, last_eviction_at=self._evicted_at[key])
@@ -190,6 +221,8 @@ class WorkloadController:
             webhook=covers(self.webhook_scope, key[0], self._store),
             evicted=self._actions.evicted,
             refused=self._actions.refused,
+            drafted=drafted,
+            released_at=self._released_at,
         )
 
     async def _namespace_brake(self, namespace: str) -> Block | None:
@@ -224,9 +257,17 @@ class WorkloadController:
             if await self._actions.evict(eviction):
                 events.evicted(self._runtime.writer, eviction)
                 evicted = True
+                if eviction.cause is STUCK and not plan.detour.nodes:
+                    self._unrecorded_eviction[key] = round(self._clock.now(), 3)
         if evicted and (detour := self._cache.latest(key)).nodes:
             self._evicted_at[key] = round(self._clock.now(), 3)
             await self._save(key, replace(detour, last_eviction_at=self._evicted_at[key]))
+
+
+def _may_need_exclusions(found: Member, now: float) -> bool:
+    """Check whether the pod is due for eviction, or behind a gate that is not ours to lift."""
+    pod, _, evidence = found
+    return bool(set(pod.gates) - OUR_GATES or (evidence and evidence.stuck and evidence.due <= now))
 
 
 # Seconds between writes of changes that do not affect steering, such as a count of failures.

@@ -21,6 +21,13 @@ from sidestep.steering.core import replacement
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.pod_checks import PodChecks
+from sidestep.steering.core.quarantines import (
+    covers,
+    eligible_among,
+    quarantined_since,
+    steering_quarantines,
+    target_of,
+)
 from sidestep.steering.core.reasons import Block, BlockReason, EvictionCause
 from sidestep.steering.core.records import SETTLE
 from sidestep.steering.core.snapshot import Member, Snapshot
@@ -107,31 +114,34 @@ def _stuck_eviction(
 ) -> Eviction:
     """Decide for one stuck pod, after `ahead` siblings have been given room."""
     pod, subject, evidence = found
+    closed_at = quarantined_since(pod, subject, snapshot.store, now)
     block = (
         (_HAS_RUN if pod.started_at else None)
         or checks.irreplaceable(pod, subject)
         or _would_hang(found, snapshot.store)
         or revision_brake(pod, detour, snapshot)
         or snapshot.brake
-        or _unsteered(pod, detour, snapshot, now)
+        or _unsteered(pod, detour, snapshot, now, closed_at)
     )
     counts_on_room = False
     if not block:
-        need_room = _need_room(found, snapshot.store, checks)
+        need_room = _need_room(found, snapshot.store, checks, quarantined=closed_at is not None)
         avoidance = choose(
             pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead, checks=checks
         )
         # Keep room for unbound siblings only while our replacements may be on their way, or if
         # landing on another failed node would cost the Job a retry. Otherwise they may never come.
         with_siblings = now < detour.last_eviction_at + REPLACED_WITHIN or _costs_a_retry(found)
-        block = _would_not_move(pod, avoidance) or _would_hop(
+        block = _would_not_move(pod, avoidance, snapshot.store) or _would_hop(
             found, avoidance, ahead, snapshot.store, checks, with_siblings=with_siblings
         )
         if not annotations_fit(pod, avoidance, detour, snapshot, now):
             block = _TOO_LARGE
         counts_on_room = bool(need_room or avoidance.preferred)
     why = f"stuck on {pod.node} ({evidence.reason if evidence else pod.reason})"
-    not_before = snapshot.stored_at.get(pod.node, math.inf) + SETTLE
+    not_before = (
+        min(snapshot.stored_at.get(pod.node, math.inf), math.inf if closed_at is None else closed_at) + SETTLE
+    )
     if counts_on_room:
         # The replacements of the last evictions take their room first.
         not_before = max(not_before, detour.last_eviction_at + SETTLE)
@@ -165,19 +175,23 @@ def for_stranded(
     The brakes do not apply, since this only undoes what Sidestep did.
     """
     pod, subject, _ = found
-    store, required = snapshot.store, pod.exclusions.required
+    store, required = snapshot.store, pod.exclusions.all_required
     if not (required and pod.live and pod.unscheduled) or pod.node or pod.gates:
         return None
     active = {record.name for record in detour.avoided(now) if is_current(record, store)}
+    active.update(map(target_of, steering_quarantines(pod, subject, store, now)))
     checks = checks or PodChecks(store)
-    _, eligible = checks.nodes_for(pod, list(required))
-    if freed := [name for name in required if name not in active and name in eligible]:
+    _, eligible = checks.nodes_for(pod, list(pod.exclusions.required))
+    avoided, excluded = eligible_among(active, eligible), eligible_among(required, eligible)
+    if freed := [t for t in required if t not in active and eligible_among((t,), eligible) - avoided]:
         why = f"unschedulable, and still kept off {some(sorted(freed))}, which is no longer avoided"
-    elif eligible.count(up_to=1) and all(name in required for name in eligible):
+    elif eligible.count(up_to=1) and all(name in excluded for name in eligible):
         why = "unschedulable, since every node that is still eligible is one that it must avoid"
     else:
         return None
     ends = [record.expires_at for record in detour.ended if record.name in freed]
+    if freed:
+        ends.append(snapshot.released_at)
     inherited = freed and pod.created_at > max([snapshot.known_since, *ends]) + SETTLE
     block = (_INHERITED if inherited else None) or checks.irreplaceable(pod, subject) or _mode_block(found)
     return Eviction(found, STRANDED, why, block, max([pod.created_at + 1, *ends]) + SETTLE)
@@ -231,13 +245,15 @@ def _would_hang(found: Member, store: Store) -> Block | None:
     return None
 
 
-def _unsteered(pod: Pod, detour: Detour, snapshot: Snapshot, now: float) -> Block | None:
+def _unsteered(
+    pod: Pod, detour: Detour, snapshot: Snapshot, now: float, closed_at: float | None
+) -> Block | None:
     """Block the eviction if the replacement would not be steered, and so could land on the same node."""
     if not snapshot.reaches(pod):
         return Block(
             BlockReason.NO_STEERING_PATH, "neither our webhook nor our gate would steer its replacement"
         )
-    if not came_gated(pod) and _missed_webhook(pod, detour, now):
+    if not came_gated(pod) and _missed_webhook(pod, detour, now, closed_at):
         return Block(
             BlockReason.REPLACEMENT_NOT_STEERED,
             "it replaced an evicted pod, yet the webhook did not steer it",
@@ -245,17 +261,19 @@ def _unsteered(pod: Pod, detour: Detour, snapshot: Snapshot, now: float) -> Bloc
     return None
 
 
-def _need_room(found: Member, store: Store, checks: PodChecks) -> str:
+def _need_room(found: Member, store: Store, checks: PodChecks, *, quarantined: bool) -> str:
     """Return why the replacement needs a node with free room now, or an empty string if it can wait."""
     pod, subject, _ = found
     if pod.preempts and pod.priority > store.lowest_priority:
         return "it could preempt other pods"
+    if quarantined:
+        return ""
     return "it could not be replaced again" if checks.irreplaceable(pod, subject, already_spent=1) else ""
 
 
-def _would_not_move(pod: Pod, avoidance: Avoidance) -> Block | None:
+def _would_not_move(pod: Pod, avoidance: Avoidance, store: Store) -> Block | None:
     """Block the eviction unless the replacement would be required to avoid the pod's node."""
-    if pod.node in avoidance.required:
+    if covers(avoidance.required, pod.node, store):
         return None
     return Block(
         BlockReason.WOULD_NOT_MOVE,
@@ -273,10 +291,11 @@ def _would_hop(
     if not avoidance.preferred:
         return None
     pod, subject, _ = found
-    avoided = {*avoidance.required, *avoidance.preferred}
-    constraints, eligible = checks.nodes_for(pod, sorted(avoided))
-    if not any(name in eligible for name in avoidance.preferred):
+    targets = sorted({*avoidance.required, *avoidance.preferred})
+    constraints, eligible = checks.nodes_for(pod, targets)
+    if not eligible_among(avoidance.preferred, eligible):
         return None
+    avoided = eligible_among(targets, eligible)
     if store.partial:  # Room is not known, so any other node will do.
         needed, has_other_node = 1, not avoided.issuperset(eligible)
     else:
@@ -290,13 +309,13 @@ def _would_hop(
     )
 
 
-def _missed_webhook(pod: Pod, detour: Detour, now: float) -> bool:
+def _missed_webhook(pod: Pod, detour: Detour, now: float, closed_at: float | None) -> bool:
     """Check whether the pod replaced one that we recently evicted, and yet has no exclusions."""
     last = detour.last_eviction_at
     known = any(r.name == pod.node and r.since + 1 <= pod.created_at for r in detour.nodes)
     return (
-        known
-        and not pod.exclusions.nodes
+        (known or (closed_at is not None and closed_at + 1 <= pod.created_at))
+        and not pod.exclusions.targets
         and last - SETTLE <= pod.created_at
         and now < last + _UNSTEERED_PAUSE
     )

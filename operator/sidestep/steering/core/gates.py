@@ -18,6 +18,7 @@ from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.pod_checks import PodChecks
+from sidestep.steering.core.quarantines import covers
 from sidestep.steering.core.snapshot import Member, Snapshot
 
 FIRST_DELAY = 10
@@ -37,6 +38,7 @@ def back_off(
     detour: Detour, counted: list[Member], snapshot: Snapshot, now: float, *, checks: PodChecks | None = None
 ) -> Detour:
     """Return the Detour with its back-offs started, doubled or ended, given the newly counted pods."""
+    store = snapshot.store
     backoffs = {
         b.revision: b for b in detour.backoffs if now < b.since + LIFETIME and not _has_ended(b, snapshot)
     }
@@ -49,9 +51,9 @@ def back_off(
                 delay = min(2 * current.delay_seconds, MAX_DELAY)
                 backoffs[pod.revision] = replace(current, delay_seconds=delay, since=round(now, 3))
         elif (
-            pod.node in pod.exclusions.preferred
+            covers(pod.exclusions.all_preferred, pod.node, store)
             or len(detour.nodes) >= MAX_NODES
-            or pod.node not in choose(pod, subject, detour, snapshot.store, now, checks=checks).required
+            or not covers(choose(pod, subject, detour, store, now, checks=checks).required, pod.node, store)
         ):
             backoffs[pod.revision] = Backoff(
                 revision=pod.revision,
@@ -98,10 +100,10 @@ def adjust(
         return None
     lift, present = names.OUR_GATES.intersection(pod.gates), pod.exclusions
     if subject.mode == Mode.ENFORCE:
-        avoidance = choose(pod, subject, detour, store, now, keeping=present.required, checks=checks)
+        avoidance = choose(pod, subject, detour, store, now, keeping=present.all_required, checks=checks)
         if (set(avoidance.required), set(avoidance.preferred)) != (
-            set(present.required),
-            set(present.preferred),
+            set(present.all_required),
+            set(present.all_preferred),
         ):
             return Adjustment(pod, avoidance, lift)
     return Adjustment(pod, None, lift) if lift else None

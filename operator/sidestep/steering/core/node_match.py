@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from sidestep.evidence.quarantine import quarantine_mode, quarantines
 from sidestep.model.conditions import Condition, condition, dump_conditions, stamped
 from sidestep.model.modes import Mode
 from sidestep.model.names import NODE_LABEL
@@ -22,11 +23,29 @@ def label_changes(store: Store, labelled: Iterable[Node], now: float) -> list[tu
     wanted = set()
     if store.defaults.match_by_label and store.ceiling(now)[0] == Mode.ENFORCE:
         wanted = {r.node_uid for d in store.detours if d.mode == str(Mode.ENFORCE) for r in d.avoided(now)}
+        wanted |= _quarantined(store, now)
     nodes = [node for uid in sorted(wanted) if (node := store.nodes.get(uid))]
     return [
         *((node, node.uid) for node in nodes if node.labels.get(NODE_LABEL) != node.uid),
         *((node, None) for node in labelled if node.uid not in wanted),
     ]
+
+
+def _quarantined(store: Store, now: float) -> set[str]:
+    """Return the UIDs of the nodes that quarantines steer pods away from. A domain has its own label."""
+    if quarantine_mode(store, now) is not Mode.ENFORCE:
+        return set()
+    found = {quarantine.name for quarantine in quarantines(store, now) if not quarantine.domain}
+    if any(policy.settings.crashes is Mode.ENFORCE for policy in store.policies):
+        records = (r for key in store.health_by_program.keys() for r in store.health_by_program[key])  # noqa: SIM118
+        found |= {r.name for r in records if any(now < entry.expires_at for entry in r.status.avoided_by)}
+    return {node.uid for name in found if (node := store.nodes.named("", name))}
+
+
+def has_label(name: str, store: Store) -> bool:
+    """Check whether `nodeMatch` is Label and the node has our label."""
+    node = store.nodes.named("", name)
+    return store.defaults.match_by_label and node is not None and node.labels.get(NODE_LABEL) == node.uid
 
 
 def node_match_condition(defaults: Settings, *, karpenter: bool, forbidden: bool) -> Condition:
@@ -45,11 +64,16 @@ def node_match_condition(defaults: Settings, *, karpenter: bool, forbidden: bool
 def labels_forbidden(store: Store) -> bool:
     """Check whether the leader has reported, in the policy's status, that it may not patch nodes."""
     policy = store.policies.named("", DEFAULT)
-    return policy is not None and any(c.reason == ConditionReason.FORBIDDEN for c in policy.conditions)
+    return policy is not None and any(
+        (c.type, c.reason) == (ConditionType.NODE_MATCH_READY, ConditionReason.FORBIDDEN)
+        for c in policy.conditions
+    )
 
 
-def policy_status(policy: Policy, node_match: Condition, now: float) -> Json:
-    """Return the status that the policy should have."""
+def policy_status(
+    policy: Policy, node_match: Condition, now: float, *, others: Iterable[Condition] = ()
+) -> Json:
+    """Return the status that the policy should have. Only `default` shows `node_match` and `others`."""
     valid = condition(ConditionType.VALID, True, ConditionReason.ACCEPTED, "The spec is in force.")
     if policy.problem:
         instead = (
@@ -63,7 +87,9 @@ def policy_status(policy: Policy, node_match: Condition, now: float) -> Json:
             ConditionReason.INVALID_SPEC,
             f"{policy.problem}. Correct that. {instead}.",
         )
-    conditions = stamped([valid, node_match] if policy.name == DEFAULT else [valid], policy.conditions, now)
+    conditions = stamped(
+        [valid, node_match, *others] if policy.name == DEFAULT else [valid], policy.conditions, now
+    )
     status: Json = {"conditions": dump_conditions(conditions, policy.generation)}
     if policy.good_spec is not None:
         status["lastGoodSpec"] = policy.good_spec

@@ -8,6 +8,7 @@ import msgspec
 from sidestep.model import names
 from sidestep.model.detour import Detour
 from sidestep.model.exclusions import (
+    MAX_WEIGHT,
     NAME_FIELD,
     NO_EXCLUSIONS,
     PREFERRED,
@@ -24,7 +25,8 @@ from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.gates import holds_back
-from sidestep.steering.core.node_match import labels_forbidden
+from sidestep.steering.core.node_match import has_label, labels_forbidden
+from sidestep.steering.core.quarantines import domain_of
 from sidestep.steering.core.snapshot import Snapshot
 
 # Says whether a node is to be named by Sidestep's own label.
@@ -32,13 +34,15 @@ ByLabel = Callable[[str], bool]
 
 
 def not_on(nodes: Iterable[str], store: Store, by_label: ByLabel) -> tuple[Requirement, ...]:
-    """Return node selector requirements that together exclude exactly these nodes."""
+    """Return node selector requirements that together exclude exactly these nodes and domains."""
     values: dict[str, list[str]] = {names.HOSTNAME_LABEL: [], names.NODE_LABEL: []}
     by_name = []
     for name in sorted(nodes):
         node = store.nodes.named("", name)
         hostname = node.labels.get(names.HOSTNAME_LABEL) if node else None
-        if node and by_label(name):
+        if domain := domain_of(name):
+            values.setdefault(domain.key, []).append(domain.value)
+        elif node and by_label(name):
             values[names.NODE_LABEL].append(node.uid)
         elif hostname and len(store.nodes_by_hostname[hostname]) == 1:
             values[names.HOSTNAME_LABEL].append(hostname)
@@ -55,23 +59,51 @@ def steer(
     `present` are the exclusions that it has already. Required terms are only appended to, because the API
     server allows nothing else on a gated pod.
     """
-    new = tuple(name for name in avoidance.required if name not in present.required)
+    new = tuple(name for name in avoidance.required if name not in present.all_required)
     required_by, preferred_by = not_on(new, store, by_label), not_on(avoidance.preferred, store, by_label)
     result = without(affinity, msgspec.structs.replace(present, required_by=()))
+    weight = MAX_WEIGHT
     if required_by or preferred_by:
         node_affinity = result["nodeAffinity"] = result.get("nodeAffinity") or {}
         if required_by:
             _require(node_affinity, as_term(required_by))
         if preferred_by:
-            preference = {"weight": 100, "preference": as_term(preferred_by)}
+            weight = _weight(node_affinity.get(PREFERRED) or [], store)
+            preference = {"weight": weight, "preference": as_term(preferred_by)}
             node_affinity[PREFERRED] = [*(node_affinity.get(PREFERRED) or ()), preference]
+    required, required_domains = _nodes_and_domains((*present.all_required, *new))
+    preferred, preferred_domains = _nodes_and_domains(avoidance.preferred)
     exclusions = Exclusions(
-        required=tuple(sorted((*present.required, *new))),
-        preferred=tuple(sorted(avoidance.preferred)),
+        required=required,
+        preferred=preferred,
+        domains=_record_names((*required_domains, *preferred_domains), store),
+        required_domains=required_domains,
+        preferred_domains=preferred_domains,
+        weight=weight,
         required_by=(*present.required_by, *required_by),
         preferred_by=preferred_by,
     )
     return result, exclusions
+
+
+def _nodes_and_domains(targets: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    domains = {target for target in targets if domain_of(target)}
+    return tuple(sorted(set(targets) - domains)), tuple(sorted(domains))
+
+
+def _record_names(domains: tuple[str, ...], store: Store) -> tuple[str, ...]:
+    records = store.quarantine_records[True] if domains else ()
+    return tuple(sorted(record.name for record in records if record.subject in domains))
+
+
+def _weight(own_terms: list[Json], store: Store) -> int:
+    """Return the weight of our preferred term.
+
+    Karpenter provisions for the heaviest term alone, so there ours must come after all of the user's.
+    """
+    if not (store.karpenter and own_terms):
+        return MAX_WEIGHT
+    return max(1, min(MAX_WEIGHT, *(int(term.get("weight") or 0) - 1 for term in own_terms)))
 
 
 def _require(node_affinity: Json, ours: Json) -> None:
@@ -95,16 +127,11 @@ def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
 
     Even with `nodeMatch: Label`, the hostname is used for a node that was not labelled in time.
     """
-    if not (detour and store.defaults.match_by_label):
+    if not store.defaults.match_by_label:
         return lambda name: False
-    to_be_labelled = () if labels_forbidden(store) else detour.nodes
+    to_be_labelled = detour.nodes if detour and not labels_forbidden(store) else ()
     new = {record.name for record in to_be_labelled if now - record.since < _LABEL_ARRIVES_WITHIN}
-
-    def by_label(name: str) -> bool:
-        node = store.nodes.named("", name)
-        return name in new or bool(node and node.labels.get(names.NODE_LABEL) == node.uid)
-
-    return by_label
+    return lambda name: name in new or has_label(name, store)
 
 
 def creation_patch(
@@ -116,8 +143,8 @@ def creation_patch(
     """
     gates = list(pod.gates)
     avoidance = Avoidance()
-    if subject and detour and subject.mode == Mode.ENFORCE and not (pod.node or pod.exempt):
-        if holds_back(detour, pod, subject) and names.BACKOFF_GATE not in gates:
+    if subject and subject.mode == Mode.ENFORCE and not (pod.node or pod.exempt):
+        if detour and holds_back(detour, pod, subject) and names.BACKOFF_GATE not in gates:
             gates.append(names.BACKOFF_GATE)
         # A required exclusion cannot be removed, so a pod with our gate gets it only when that is lifted.
         if names.OUR_GATES.isdisjoint(gates):
@@ -141,10 +168,10 @@ def gated_patch(
 
 
 def _annotations(exclusions: Exclusions) -> dict[str, str | None]:
-    if not exclusions.nodes:
+    if not exclusions.targets:
         return {names.AVOIDED_NODES: None, names.EXCLUSIONS: None}
     encoded = msgspec.json.encode(exclusions).decode()
-    return {names.AVOIDED_NODES: ",".join(sorted(exclusions.nodes)), names.EXCLUSIONS: encoded}
+    return {names.AVOIDED_NODES: ",".join(sorted(exclusions.nodes)) or None, names.EXCLUSIONS: encoded}
 
 
 def _size(annotations: Mapping[str, str | None]) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sidestep.model.conditions import Condition, condition, stamped
-from sidestep.model.detour import MAX_REFUSALS, Detour, Refusal
+from sidestep.model.detour import MAX_NODES, MAX_REFUSALS, Detour, Refusal
 from sidestep.model.modes import Mode
 from sidestep.model.record import clip
 from sidestep.model.times import format_duration
@@ -15,6 +15,7 @@ from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import Eviction
 from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.pod_checks import PodChecks
+from sidestep.steering.core.quarantines import may_steer, quarantined_since
 from sidestep.steering.core.reasons import ConditionReason, ConditionType
 from sidestep.steering.core.records import learn
 from sidestep.steering.core.snapshot import Member, Snapshot
@@ -66,6 +67,7 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     wanted.sort(key=lambda eviction: _creation_order(eviction.member))
     wanted = [_after_refusal(eviction, snapshot) for eviction in wanted]
     wanted = evictions.one_costly_at_a_time(wanted, snapshot)
+    detour = _without_quarantined(detour, wanted, snapshot, now)
 
     sample = _representative(snapshot)
     if sample:
@@ -96,6 +98,28 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         evictions=wanted,
         wake_at=min((at for at in times if at > now), default=math.inf),
     )
+
+
+def _without_quarantined(detour: Detour, wanted: list[Eviction], snapshot: Snapshot, now: float) -> Detour:
+    """Leave out the new records of nodes that a quarantine keeps the workload's pods off anyway.
+
+    A record stays where an eviction is blocked, since the Detour is what says why.
+    """
+    new = {record.name for record in detour.nodes if record.name not in snapshot.stored_at}
+    if not (new and may_steer(snapshot.store)):
+        return detour
+    closed: set[str] = set()
+    needed = {eviction.member.pod.node for eviction in wanted if eviction.obstacle}
+    for pod, subject, evidence in (*snapshot.members, *snapshot.failures, *snapshot.drafted):
+        if pod.node in new and evidence and evidence.blames:
+            since = quarantined_since(pod, subject, snapshot.store, now)
+            # An eviction waits from when its reason was stored, which a fresh override does not tell.
+            (needed if since is None or (pod.live and since >= now) else closed).add(pod.node)
+    if not (dropped := closed - needed):
+        return detour
+    nodes = tuple(record for record in detour.nodes if record.name not in dropped)
+    ended = (*detour.ended, *(record for record in snapshot.detour.ended if record.name in dropped))
+    return replace(detour, nodes=nodes, ended=ended[:MAX_NODES], proven=detour.proven if nodes else ())
 
 
 def _within_size_limit(

@@ -25,7 +25,11 @@ class PodChecks:
     def nodes_for(self, pod: Pod, failed_on: list[str]) -> tuple[NodeConstraints, Eligible]:
         """Return the pod's node constraints and its eligible nodes. `failed_on` is as for `reach_of`."""
         # A pod's own hold on a shared claim or volume does not restrict it, so a possible holder is unique.
-        may_hold = any(not claim.template for claim in pod.claims) or (pod.volume_claims and pod.started_at)
+        may_hold = (
+            any(not claim.template for claim in pod.claims)
+            or (pod.volume_claims and pod.started_at)
+            or pod.in_pod_group
+        )
         templates = tuple((claim.template, bool(claim.name)) for claim in pod.claims)
         key = (
             pod.placement,

@@ -11,7 +11,7 @@ from sidestep.model.store import Store
 
 def held_by_us(pod: Pod) -> bool:
     """Check whether the pod waits behind one of our gates, or is unschedulable and has our exclusion."""
-    stranded = pod.unscheduled and not pod.node and pod.exclusions.required
+    stranded = pod.unscheduled and not pod.node and pod.exclusions.all_required
     return pod.live and bool(stranded or not names.OUR_GATES.isdisjoint(pod.gates))
 
 

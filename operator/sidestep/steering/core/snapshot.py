@@ -62,6 +62,10 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     finished: bool = False
     # By revision, the bytes that its pods leave for our annotations. Unknown ones count as having enough.
     annotation_room: Mapping[str, int] = {}
+    # Failed pods that `detour` counts already, though it is not stored yet.
+    drafted: list[Member] = []
+    # When a quarantine may last have ended.
+    released_at: float = 0.0
 
     def reaches(self, pod: Pod) -> bool:
         """Check whether this pod's replacement will pass our webhook or carry our gate."""

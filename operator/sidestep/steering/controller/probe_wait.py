@@ -1,0 +1,59 @@
+"""Puts off writing a workload's first Detour for a moment, while a probe may yet quarantine its node.
+
+A bad node fails the pods of many workloads at once. Its quarantine steers them all, so their Detours would be
+written for nothing. Meanwhile the leader steers by the draft.
+"""
+
+from cachetools import TTLCache
+
+from sidestep.evidence.quarantine import passed_probe
+from sidestep.kube.clock import Clock
+from sidestep.model.modes import Mode
+from sidestep.model.nodehealth import Override, Reason, State
+from sidestep.model.store import Store
+from sidestep.steering.core.cache import Key
+from sidestep.steering.core.plan import Plan
+from sidestep.steering.core.snapshot import Snapshot
+
+# Seconds between looks at a workload that waits.
+POLL = 0.5
+# The longest wait for a NodeHealth to show that probing has begun, and for its result.
+_FOR_START, _FOR_RESULT = 2.0, 10.0
+# One replacement can be quicker than the draft. A second failure shows that another replica admits them.
+_LATER_FAILURES = 2
+
+
+class ProbeWait:
+    """Remembers, for each waiting workload, when the wait began and which pods it had then."""
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+        self._began: TTLCache[Key, tuple[float, set[str]]] = TTLCache(
+            maxsize=10_000, ttl=6 * _FOR_RESULT, timer=clock.monotonic
+        )
+
+    def holds(self, key: Key, snapshot: Snapshot, plan: Plan) -> bool:
+        """Check whether to put off writing the plan's Detour, for a workload that has none stored."""
+        detour, now = plan.detour, self._clock.now()
+        if not detour.nodes or detour.backoffs or plan.evictions or not self._quarantines_can_follow():
+            return False
+        failed = {m.pod.uid for m in (*snapshot.failures, *snapshot.drafted)}
+        since, pods = self._began.setdefault(key, (now, failed | {m.pod.uid for m in snapshot.members}))
+        return len(failed - pods) < _LATER_FAILURES and all(
+            self._awaits_result(record.name, since, now) for record in detour.nodes
+        )
+
+    def _quarantines_can_follow(self) -> bool:
+        """Check that node health works, and that a draft can steer: our label needs a stored Detour."""
+        defaults, ready = self._store.defaults, self._store.policy_conditions.get("NodeHealthReady")
+        works = ready is not None and ready.status == "True" and defaults.node_health.mode is Mode.ENFORCE
+        return works and not defaults.match_by_label
+
+    def _awaits_result(self, node: str, since: float, now: float) -> bool:
+        record = self._store.node_health.named("", node)
+        if record and record.status.state is State.SUSPECT:
+            return record.status.reason == Reason.PROBING and now < since + _FOR_RESULT
+        trusted = record is not None and record.spec.override_at(now) is Override.TRUST
+        passed = passed_probe(node, self._store, since=since - _FOR_RESULT)
+        return not (trusted or passed) and now < since + _FOR_START

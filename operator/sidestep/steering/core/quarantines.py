@@ -1,0 +1,97 @@
+"""Finds the quarantines that steer a pod, and names the nodes and domains that they close.
+
+Steering names a node by its name, and a domain by its label as `KEY=VALUE`, which no node can be called.
+Both are called targets.
+"""
+
+from collections.abc import Iterable
+
+from sidestep.evidence.quarantine import Quarantine, quarantines_for
+from sidestep.model.modes import Mode
+from sidestep.model.nodehealth import Domain, NodeHealth, State
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.model.workload import PodWorkload
+from sidestep.scheduling.eligibility import Eligible, eligible_nodes
+from sidestep.scheduling.topology import reach_of
+
+
+def target_of(quarantine: Quarantine) -> str:
+    return str(quarantine.domain or quarantine.name)
+
+
+def domain_of(target: str) -> Domain | None:
+    """Return the domain that the target names, or None if it names a node."""
+    key, is_label, value = target.partition("=")
+    return Domain(key, value) if is_label else None
+
+
+def may_steer(store: Store) -> bool:
+    """Check cheaply whether any quarantine might steer any pod."""
+    has_records = store.quarantine_records[True] or store.health_by_program.keys()
+    return bool(has_records) and store.defaults.node_health.mode is Mode.ENFORCE
+
+
+def changes_steering(old: NodeHealth | None, new: NodeHealth | None) -> bool:
+    """Check whether this change of a record may start, end or alter a quarantine."""
+
+    def outline(record: NodeHealth | None) -> object:
+        if record is None:
+            return None
+        spec, status = record.spec, record.status
+        closed = status.state is State.QUARANTINED
+        return (
+            (spec, closed, status.scope, status.avoided_by)
+            if spec.override or closed or status.avoided_by
+            else None
+        )
+
+    return outline(old) != outline(new)
+
+
+def steering_quarantines(pod: Pod, subject: PodWorkload, store: Store, now: float) -> list[Quarantine]:
+    """Return the quarantines that steer the pod, or that would if its workload were not only observed.
+
+    While node health only observes there are none, and each workload's own steering goes on.
+    """
+    if pod.exempt or subject.mode == Mode.DISABLED or not may_steer(store):
+        return []
+    return quarantines_for(pod, store, now, crashes=subject.settings.crashes)
+
+
+def might_be_steered(pod: Pod, store: Store, now: float) -> bool:
+    """Check whether a quarantine could concern the pod, before its owners and its policy are known."""
+    if pod.exempt or pod.node or not may_steer(store):
+        return False
+    found = quarantines_for(pod, store, now, crashes=Mode.ENFORCE)
+    if not found:
+        return False
+    eligible = eligible_nodes(pod, reach_of(pod, [], store), store)
+    return any(eligible.could_use(quarantine.domain or quarantine.name) for quarantine in found)
+
+
+def quarantined_since(pod: Pod, subject: PodWorkload, store: Store, now: float) -> float | None:
+    """Return since when the pod's own node has been quarantined for it, or None if it is not."""
+    node = store.nodes.named("", pod.node)
+    found = steering_quarantines(pod, subject, store, now) if node else ()
+    return min((q.since for q in found if node and q.covers(node)), default=None)
+
+
+def eligible_among(targets: Iterable[str], eligible: Eligible) -> set[str]:
+    """Return the eligible nodes that these targets cover."""
+    nodes: set[str] = set()
+    for target in targets:
+        if domain := domain_of(target):
+            nodes |= eligible.within(domain)
+        elif target in eligible:
+            nodes.add(target)
+    return nodes
+
+
+def covers(targets: Iterable[str], name: str, store: Store) -> bool:
+    """Check whether one of the targets is this node, or a domain that it is in."""
+    node = store.nodes.named("", name)
+    return any(
+        target == name or (node and (d := domain_of(target)) and node.labels.get(d.key) == d.value)
+        for target in targets
+    )
