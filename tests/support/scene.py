@@ -9,6 +9,7 @@ from sidestep.model import names
 from sidestep.model.detour import Detour, detour_name
 from sidestep.model.event import PodEvent
 from sidestep.model.node import Node
+from sidestep.model.nodehealth import EVERY_POD, NodeHealth, Spec, State, Status
 from sidestep.model.owner import JobBudget, Owner
 from sidestep.model.pod import Pod
 from sidestep.model.policy import parse_policy
@@ -53,6 +54,16 @@ class Scene:
         labels, allocatable = {names.HOSTNAME_LABEL: name}, {"cpu": 4 * ONE, "pods": 110 * ONE}
         fresh = Node(name=name, uid=self.uid(), labels=labels, allocatable=allocatable)
         self.store.nodes.put(replace(self.store.nodes.named("", name) or fresh, **fields))
+
+    def quarantine(self, name="", *, domain=None, scope=EVERY_POD):
+        name, status = (
+            name or domain.record_name,
+            Status(state=State.QUARANTINED, since=self.now, scope=scope),
+        )
+        self.store.node_health.put(NodeHealth(name=name, uid=name, spec=Spec(domain=domain), status=status))
+
+    def release(self, name):
+        self.store.node_health.remove(name, final=False)
 
     def draft(self, node="", **fields):
         uid = self.uid()

@@ -8,10 +8,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
+from sidestep.evidence.quarantine import quarantined_nodes
 from sidestep.model import names
 from sidestep.model.containers import Trouble
 from sidestep.model.detour import dump_detour, parse_detour
+from sidestep.model.exclusions import REQUIRED
+from sidestep.model.nodehealth import Domain
 from sidestep.model.pod import parse_pod
+from sidestep.model.selectors import node_matches, parse_node_selector
 from sidestep.steering.core.gates import MAX_DELAY
 from sidestep.steering.core.patches import creation_patch, gated_patch
 from sidestep.steering.core.plan import decide
@@ -19,6 +23,13 @@ from tests.support import build
 from tests.support.scene import REJECTED, Scene
 
 NODES = st.sampled_from(["n0", "n1", "n2", "n3"])
+# Zones and pools overlap, so that together they can cover every node.
+LABELS = {
+    f"n{n}": {names.HOSTNAME_LABEL: f"n{n}", "zone": "ab"[n // 2], "pool": "xy"[n % 2]} for n in range(4)
+}
+DOMAINS = st.sampled_from(
+    [Domain("zone", "a"), Domain("zone", "b"), Domain("pool", "x"), Domain("pool", "y")]
+)
 
 
 class Workload(RuleBasedStateMachine):
@@ -30,19 +41,30 @@ class Workload(RuleBasedStateMachine):
     def start(self, nodes, job, percent):
         self.spec = {"maxAvoidedPercent": percent, "stuckAfter": "5s"}
         self.scene = Scene(nodes, job=job, **self.spec)
+        for number in range(nodes):
+            self.scene.node(f"n{number}", labels=LABELS[f"n{number}"])
         self.bodies = {}
         self.failed = []
 
     def usable(self):
         return {node.name for node in self.scene.store.nodes if not node.cordoned}
 
+    def allowed(self, body):
+        """The usable nodes that the pod's required affinity matches."""
+        affinity = (body["spec"].get("affinity") or {}).get("nodeAffinity", {})
+        selector = parse_node_selector(affinity.get(REQUIRED))
+        return {name for name in self.usable() if node_matches(selector, name, LABELS[name])}
+
+    def closed(self):
+        return set(quarantined_nodes(self.scene.store, self.scene.now))
+
     def patch(self, pod, body, operations):
         """Applies a patch as the API server would, and checks that it took no last node away."""
-        had_a_node = bool(self.usable() - set(pod.exclusions.required))
+        had_a_node = bool(self.allowed(body))
         self.bodies[pod.uid] = body = jsonpatch.apply_patch(body, operations)
         parsed = parse_pod(body)
         pod = replace(pod, annotations=parsed.annotations, gates=parsed.gates)
-        assert bool(self.usable() - set(pod.exclusions.required)) == had_a_node
+        assert bool(self.allowed(body)) == had_a_node
         self.scene.store.pods.put(pod)
         return pod
 
@@ -50,7 +72,10 @@ class Workload(RuleBasedStateMachine):
         scene, gates = self.scene, (names.STEER_GATE,) * gated
         body = build.pod("web", schedulingGates=[{"name": gate} for gate in gates])
         pod, subject, _ = scene.member(scene.draft(gates=gates))
-        return self.patch(pod, body, creation_patch(body, pod, subject, scene.detour, scene.store, scene.now))
+        pod = self.patch(pod, body, creation_patch(body, pod, subject, scene.detour, scene.store, scene.now))
+        if str(subject.mode) == "Enforce" and not pod.gates and self.usable() - self.closed():
+            assert not self.allowed(self.bodies[pod.uid]) & self.closed(), "a quarantined node was left open"
+        return pod
 
     @rule()
     def create_gated(self):
@@ -65,7 +90,7 @@ class Workload(RuleBasedStateMachine):
         pod = next((p for p in scene.store.pods if not p.node and not p.gates), None) or self.create(
             gated=False
         )
-        allowed = sorted(self.usable() - set(pod.exclusions.required))
+        allowed = sorted(self.allowed(self.bodies[pod.uid]))
         if pod.gates:
             return
         if fate == "no room" or not allowed:
@@ -94,7 +119,15 @@ class Workload(RuleBasedStateMachine):
         if change in ("delete", "recreate") and (node := self.scene.store.nodes.named("", name)):
             self.scene.store.nodes.remove(node.uid)
         if change != "delete":
-            self.scene.node(name, cordoned=change == "cordon")
+            self.scene.node(name, cordoned=change == "cordon", labels=LABELS[name])
+
+    @rule(name=NODES, closed=st.booleans())
+    def change_quarantine(self, name, closed):
+        self.scene.quarantine(name) if closed else self.scene.release(name)
+
+    @rule(domain=DOMAINS, closed=st.booleans())
+    def change_domain(self, domain, closed):
+        self.scene.quarantine(domain=domain) if closed else self.scene.release(domain.record_name)
 
     @rule(mode=st.sampled_from(["Enforce", "Enforce", "Observe", "Disabled"]))
     def change_mode(self, mode):
@@ -126,7 +159,7 @@ class Workload(RuleBasedStateMachine):
             self.patch(pod, body, gated_patch(body, pod, avoidance, lift, lambda name: False, scene.store))
         for eviction in plan.evictions:
             if eviction.block and eviction.block.reason == "WouldNotMove":
-                assert not self.usable() - set(scene.avoided) or len(scene.avoided) > 1, (
+                assert not self.usable() - set(scene.avoided) - self.closed() or len(scene.avoided) > 1, (
                     "a pod could have moved"
                 )
         for pod in scene.store.pods:

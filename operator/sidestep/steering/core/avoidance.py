@@ -17,6 +17,7 @@ from sidestep.steering.core.quarantines import (
     covers,
     domain_of,
     eligible_among,
+    nodes_with_devices,
     steering_quarantines,
     target_of,
 )
@@ -67,7 +68,10 @@ def choose(
 
     checks = checks or PodChecks(store)
     constraints, eligible = checks.nodes_for(pod, recorded)
-    closed = [*dict.fromkeys(target_of(q) for q in quarantines if eligible.could_use(q.domain or q.name))]
+    usable = [q for q in quarantines if eligible.could_use(q.domain or q.name)]
+    if pod.claims and not recorded:
+        constraints, eligible = checks.nodes_for(pod, nodes_with_devices(usable, store))
+    closed = [*dict.fromkeys(map(target_of, usable))]
     domains = [target for target in (*closed, *keeping) if domain_of(target)]
     # A node of an avoided domain needs no term of its own.
     closed = [t for t in closed if t not in keeping and (t in domains or not covers(domains, t, store))]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from sidestep.evidence.quarantine import quarantine_mode, quarantines
 from sidestep.model.conditions import Condition, condition, dump_conditions, stamped
+from sidestep.model.health_settings import POOL_LABELS
 from sidestep.model.modes import Mode
 from sidestep.model.names import NODE_LABEL
 from sidestep.model.node import Node
@@ -11,6 +12,17 @@ from sidestep.model.policy import DEFAULT, Policy, Settings
 from sidestep.model.record import Json
 from sidestep.model.store import Store
 from sidestep.steering.core.reasons import ConditionReason, ConditionType
+
+_NODE_GROUP_LABELS = frozenset(POOL_LABELS) - {"karpenter.sh/nodepool"}
+
+
+def may_label(node: Node | None, store: Store) -> bool:
+    """Check that our label on this node would not mislead the cluster-autoscaler.
+
+    It copies a node's labels, except the hostname, to its template for the group's new nodes. It would then
+    add none for a pod that avoids that label. Where Karpenter is installed, its need for the label wins.
+    """
+    return node is not None and (store.karpenter or _NODE_GROUP_LABELS.isdisjoint(node.labels))
 
 
 def label_changes(store: Store, labelled: Iterable[Node], now: float) -> list[tuple[Node, str | None]]:
@@ -24,6 +36,7 @@ def label_changes(store: Store, labelled: Iterable[Node], now: float) -> list[tu
     if store.defaults.match_by_label and store.ceiling(now)[0] == Mode.ENFORCE:
         wanted = {r.node_uid for d in store.detours if d.mode == str(Mode.ENFORCE) for r in d.avoided(now)}
         wanted |= _quarantined(store, now)
+    wanted = {uid for uid in wanted if may_label(store.nodes.get(uid), store)}
     nodes = [node for uid in sorted(wanted) if (node := store.nodes.get(uid))]
     return [
         *((node, node.uid) for node in nodes if node.labels.get(NODE_LABEL) != node.uid),

@@ -25,7 +25,7 @@ from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.gates import holds_back
-from sidestep.steering.core.node_match import has_label, labels_forbidden
+from sidestep.steering.core.node_match import has_label, labels_forbidden, may_label
 from sidestep.steering.core.quarantines import domain_of
 from sidestep.steering.core.snapshot import Snapshot
 
@@ -131,7 +131,9 @@ def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
         return lambda name: False
     to_be_labelled = detour.nodes if detour and not labels_forbidden(store) else ()
     new = {record.name for record in to_be_labelled if now - record.since < _LABEL_ARRIVES_WITHIN}
-    return lambda name: name in new or has_label(name, store)
+    return lambda name: (
+        (name in new and may_label(store.nodes.named("", name), store)) or has_label(name, store)
+    )
 
 
 def creation_patch(

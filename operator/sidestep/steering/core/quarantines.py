@@ -4,9 +4,10 @@ Steering names a node by its name, and a domain by its label as `KEY=VALUE`, whi
 Both are called targets.
 """
 
+import itertools
 from collections.abc import Iterable
 
-from sidestep.evidence.quarantine import Quarantine, quarantines_for
+from sidestep.evidence.quarantine import Quarantine, nodes_in, quarantines_for
 from sidestep.model.modes import Mode
 from sidestep.model.nodehealth import Domain, NodeHealth, State
 from sidestep.model.pod import Pod
@@ -14,6 +15,8 @@ from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
 from sidestep.scheduling.eligibility import Eligible, eligible_nodes
 from sidestep.scheduling.topology import reach_of
+
+_DRIVER_SAMPLE = 20
 
 
 def target_of(quarantine: Quarantine) -> str:
@@ -75,6 +78,16 @@ def quarantined_since(pod: Pod, subject: PodWorkload, store: Store, now: float) 
     node = store.nodes.named("", pod.node)
     found = steering_quarantines(pod, subject, store, now) if node else ()
     return min((q.since for q in found if node and q.covers(node)), default=None)
+
+
+def nodes_with_devices(found: Iterable[Quarantine], store: Store) -> list[str]:
+    """Return some quarantined nodes that offer DRA devices, from which to guess the driver that a pod needs.
+
+    Without a guess every node would count as eligible, and the last one with such a device might be excluded.
+    """
+    groups = ((n.name for n in nodes_in(q.domain, store)) if q.domain else (q.name,) for q in found)
+    offering = (name for group in groups for name in group if store.slices_by_node[name])
+    return list(itertools.islice(offering, _DRIVER_SAMPLE))
 
 
 def eligible_among(targets: Iterable[str], eligible: Eligible) -> set[str]:
