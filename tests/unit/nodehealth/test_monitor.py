@@ -135,6 +135,7 @@ def test_nodes_that_are_not_probed(fields):
     fleet.run(5)
     assert not fleet.probes
     assert fleet.status("n0").reason == "NotProbed"
+    assert not any(fleet.step(1).changes for _ in range(60))
 
 
 def test_a_quarantine_has_no_expiry_and_its_probes_slow_down():

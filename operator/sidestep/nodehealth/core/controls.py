@@ -1,5 +1,7 @@
 """Control probes: the same probe on other nodes, which must pass before a node or a domain is blamed."""
 
+import itertools
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,6 +17,8 @@ from sidestep.nodehealth.core.targets import could_run, why_not_probed
 NEEDED = 2
 MAX_TRIES = 6
 _MAX_LOGGED = 10_000
+# Controls are chosen among this many nodes, so that a choice costs no more in a large cluster.
+_CANDIDATES = 100
 
 
 class Request(NamedTuple):
@@ -118,16 +122,13 @@ class ProbeLog:
         count = min(NEEDED - len(passes) - len(running), MAX_TRIES - len(used))
         if running and count <= 0:
             return Controls()
-        taken, store = {node.name for node in used}, self._store
-        fresh = [
+        taken = {node.name for node in used}
+        candidates = (
             node
-            for node in (store.nodes if count > 0 else ())
-            if node.name not in taken
-            and comparable(node)
-            and could_run(probe, node, store)
-            and not known_bad(node)
-            and not why_not_probed(node, store)
-        ]
+            for node in (self._probeable(probe) if count > 0 else ())
+            if node.name not in taken and comparable(node) and not known_bad(node)
+        )
+        fresh = list(itertools.islice(candidates, _CANDIDATES))
         if running or fresh:
             free = [node for node in fresh if node.name not in self.running]
             return Controls(wanted=self._spread(probe, free, [suspect, *used], count))
@@ -136,9 +137,19 @@ class ProbeLog:
         if passes:  # No other node exists, or has room.
             return passed
         for name, at in self._pod_starts.get(probe.name, {}).items():
-            if at >= pods_since and (node := store.nodes.named("", name)) and comparable(node):
+            if at >= pods_since and (node := self._store.nodes.named("", name)) and comparable(node):
                 return Controls((name,), at)
         return Controls(refusal=Reason.NO_CONTROLS)
+
+    def _probeable(self, probe: Probe) -> list[Node]:
+        store = self._store
+        selectors = tuple(tuple(p.node_selector.items()) for p in store.defaults.node_health.probes)
+
+        def work_out() -> list[Node]:
+            nodes = (n for n in store.nodes if could_run(probe, n, store) and not why_not_probed(n, store))
+            return sorted(nodes, key=scattered)
+
+        return store.about_nodes(("probeable", probe.name, probe.scope, selectors), work_out)
 
     def _spread(self, probe: Probe, nodes: list[Node], used: Sequence[Node], count: int) -> tuple[Node, ...]:
         """Pick nodes with room for the device, in the zones and pools that have been tried least."""
@@ -161,3 +172,8 @@ class ProbeLog:
             nodes.remove(best)
             seen.update(domains(best))
         return tuple(chosen)
+
+
+def scattered(node: Node) -> int:
+    """Order nodes with no regard to their names, since neighbours by name often share a rack."""
+    return zlib.crc32(node.name.encode())

@@ -1,6 +1,5 @@
 """Decides on a whole zone or pool, by probing a sample of nodes inside it and controls outside it."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from sidestep.model.record import clip, some
 from sidestep.model.store import Store
 from sidestep.nodehealth.core.case import Case
 from sidestep.nodehealth.core.checks import FIRST_RECHECK, LONGEST_WAIT, Recheck
-from sidestep.nodehealth.core.controls import ProbeLog, Request
+from sidestep.nodehealth.core.controls import ProbeLog, Request, scattered
 from sidestep.nodehealth.core.nodes import CONTINUING, CONTROL, RECHECK, RELEASED, Wanted
 from sidestep.nodehealth.core.probes import Probe, probe_named
 from sidestep.nodehealth.core.targets import could_run, may_be_scaled_down, why_not_probed
@@ -58,7 +57,7 @@ class DomainChecks:
         for domain in domains_of(node, self._store):
             if len(nodes_in(domain, self._store)) >= BAD_NODES and within_half([domain], self._store):
                 others = [n for n in self._probeable(domain, probe) if not self._known_bad(n)]
-                yield from sorted(others, key=_scattered)[: BAD_NODES - 1]
+                yield from sorted(others, key=scattered)[: BAD_NODES - 1]
 
     def wanted_for_new(
         self,
@@ -180,7 +179,7 @@ class DomainChecks:
                 not passed,
                 may_be_scaled_down(node, self._store),
                 last.ended_at if last else 0.0,
-                _scattered(node),
+                scattered(node),
             )
 
         return _Round(probe, tuple(node.name for node in sorted(nodes, key=rank)[:size]), now)
@@ -203,8 +202,3 @@ class DomainChecks:
             for attempt in self._log.since(sampling.probe, sampling.since)
             if attempt.result is Result.FAILED and attempt.request.node.name in sampling.nodes
         ]
-
-
-def _scattered(node: Node) -> int:
-    """Order nodes with no regard to their names, since neighbours by name often share a rack."""
-    return zlib.crc32(node.name.encode())

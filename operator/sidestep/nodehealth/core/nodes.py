@@ -79,7 +79,7 @@ class NodeChecks:
         probe = check.probe
         if why := why_not_probed(node, self._store):
             self._put_off(case, check, Finding(State.SUSPECT, Reason.NOT_PROBED, f"Not probed: {why}."), now)
-            check.not_before, check.retry_delay = now + 1, FIRST_REST
+            check.not_before, check.retry_delay = now, FIRST_REST  # It is probed as soon as it may be.
             return
         if not check.results:
             held_until, finding = self._holds.get((probe.name, node.labels.get(OS_LABEL)), (0.0, None))

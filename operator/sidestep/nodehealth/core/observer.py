@@ -140,4 +140,4 @@ class PodObserver:
 
 def _excluded(pod: Pod | None) -> set[str]:
     """Return the names of the NodeHealth records whose nodes the pod has been told to avoid."""
-    return set(pod.exclusions.nodes) if pod else set()
+    return {*pod.exclusions.nodes, *pod.exclusions.domains} if pod else set()
