@@ -9,11 +9,13 @@ from collections.abc import Iterable, MutableMapping
 
 from msgspec.structs import replace
 
+from sidestep.evidence.quarantine import quarantines
 from sidestep.kube import sources
 from sidestep.kube.client import ApiError, Client
 from sidestep.kube.owners import ANY_AGE, FRESH, Owners
 from sidestep.kube.resources import NAMESPACES, PODS, POLICIES
 from sidestep.kube.webhooks import covers, steering_scope
+from sidestep.model.claim import ClaimTemplate, parse_claim_template
 from sidestep.model.detour import GROUP_KIND, Detour, detour_name
 from sidestep.model.modes import parse_mode
 from sidestep.model.names import POLICY, WORKLOAD_GROUP
@@ -25,6 +27,7 @@ from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload, came_gated, subject_of
 from sidestep.steering.core.evictions import namespace_brake
 from sidestep.steering.core.patches import room_for_annotations
+from sidestep.steering.core.quarantines import may_steer
 from sidestep.steering.core.reasons import Block, BlockReason, ConditionReason
 from sidestep.steering.core.snapshot import Member, Snapshot, member
 
@@ -173,7 +176,14 @@ class WorkloadReader:
         detour = self.detour(workload)
         await self.read(sources.NODES)
         await self.read(*sources.STORAGE, *await sources.dra_sources(self._client), namespace=self._namespace)
-        if detour.nodes:
+        await self.read(*await sources.device_sources(self._client))
+        in_force = quarantines(self.store, self._client.clock.now())
+        by_class = any(quarantine.scope.device_classes for quarantine in in_force)
+        if by_class and (templates := await self._client.find_dra("ResourceClaimTemplate")):
+            source = sources.Source(templates, ClaimTemplate, parse_claim_template)
+            await self.read(source, namespace=self._namespace)
+        self.store.karpenter = "karpenter.sh" in await self._client.groups()
+        if detour.nodes or may_steer(self.store):
             await self.read(sources.PODS)  # For the room on other nodes.
         # Tenants may read neither the operator's Lease nor its webhook, so the Detour stands in for both.
         if detour.mode_source == _MODE_FLAG and (mode := parse_mode(detour.mode)) is not None:

@@ -3,9 +3,11 @@
 import json
 
 from sidestep.model.nodehealth import Domain, Incident, Scope, Spec, State
+from tests.cluster.steering.test_commands import said, store_detour, tenant_with
 from tests.support import build
-from tests.support.health import GPU, ZONE, becomes, health
+from tests.support.health import GPU, PREFERS_N0, ZONE, becomes, health
 from tests.support.kube import eventually
+from tests.support.steering import running
 from tests.support.stored_health import has_only_their_marks, mark, store_record
 from tests.support.world import HOME
 
@@ -80,3 +82,51 @@ def test_uninstall_takes_back_marks_and_probe_pods(world, kube):
     assert result.returncode == 0 and "the condition CannotStartPods from node/n0" in result.stdout
     assert has_only_their_marks(kube, "n0")
     assert not kube.list("Pod", HOME) and [pod["metadata"]["name"] for pod in kube.pods()] == ["theirs"]
+
+
+def test_clear_ends_a_quarantine_with_no_operator_and_a_tenant_is_told_what_stays(world, kube):
+    world.nodes(2)
+    world.lab.add_node("z0", zone="a")
+    store_record(kube, "n0", incidents=(Incident(since=5, pods_lost=2),))
+    store_record(kube, "", spec=Spec(domain=Domain(ZONE, "a")))
+    mark(kube, "n0")
+    tenant = tenant_with(world, kube, "edit")
+    store_detour(kube, world.namespace, "mine", "n0")
+    here = ("-n", world.namespace)
+    eventually(lambda: "you may not list nodehealths" in said(world, "status", *here, kubeconfig=tenant))
+    result = world.cli("clear", "--node", "n0", *here, kubeconfig=tenant)
+    assert result.returncode == 0 and "Group/mine" in result.stdout
+    assert "If n0 is quarantined, that stays" in result.stderr
+    assert listed(world)["n0"]["state"] == "Quarantined"
+
+    world.cli("quarantine", "n0", "--for=1h")
+    assert "Cleared the override Quarantine of n0." in said(world, "clear", "--node", "n0")
+    assert has_only_their_marks(kube, "n0") and list(kube.get("NodeHealth", "n0")["spec"]) == ["clearedAt"]
+    assert "nothing to clear" in said(world, "clear", "--node", "n0")
+    assert f"stays quarantined as part of {ZONE}=a" in said(world, "clear", "--node", "z0")
+    assert "Cleared the quarantine" in said(world, "clear", "--node", f"{ZONE}=a")
+    assert {row["state"] for row in listed(world).values()} == {"Healthy"}
+    world.operator(webhook=False)
+    [incident] = becomes(kube, "n0", "Healthy", "Cleared")["incidents"]
+    assert incident["podsLost"] == 2 and incident["until"]
+
+
+def test_status_and_explain_name_the_quarantines_that_concern_a_pod(world, kube):
+    world.nodes(3)
+    world.lab.add_node("z0", zone="a")
+    operator = world.operator()
+    kube.create(build.deployment("web", 1, build.STEER, affinity=PREFERS_N0))
+    [pod] = running(kube, "web", 1)
+    operator.process.kill()  # It would release these nodes, which pass their probes.
+    store_record(kube, "n0", incidents=(Incident(since=5, pods_lost=2),))
+    store_record(kube, "n1", scope=Scope(resources=(GPU,)))
+    store_record(kube, "", spec=Spec(domain=Domain(ZONE, "a")))
+    here = ("-n", world.namespace)
+    assert f"Quarantined: n0, n1 ({GPU}), {ZONE}=a." in said(world, "status", *here)
+    text = said(world, "explain", "node/n0")
+    assert "Quarantined for all pods" in text and "2 pod(s) lost" in text
+    assert f"Quarantined as part of {ZONE}=a" in said(world, "explain", "node/z0")
+    text = said(world, "explain", f"pod/{pod['metadata']['name']}", *here)
+    assert "Its node is quarantined for all pods" in text
+    assert f"be required to avoid n0, {ZONE}=a." in text
+    assert f"{ZONE}=a: quarantined" in text and "n1: quarantined" not in text

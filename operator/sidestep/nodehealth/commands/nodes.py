@@ -14,6 +14,7 @@ from sidestep.nodehealth.core.listing import Row, health_rows
 
 _HEADERS = ("NODE", "STATE", "SCOPE", "SINCE", "CAUSE", "PODS LOST", "NEXT PROBE")
 _WIDE_HEADERS = (*_HEADERS, "BASIS", "INCIDENTS", "OVERRIDE", "MESSAGE")
+_SHORT_HEADERS = (*_HEADERS[:-2], "LOST", "NEXT")
 _NONE = "-"
 
 
@@ -57,15 +58,15 @@ def print_rows(rows: list[Row], now: float, *, wide: bool) -> None:
     if not rows:
         say("No node is quarantined or suspect. `sidestep probe --all` tests them now.")
         return
-    headers = _WIDE_HEADERS if wide else _HEADERS
     cells = [_cells(row, now) for row in rows]
-    if fits(headers, table := [line[: len(headers)] for line in cells]):
-        print_table(headers, table)
-        return
+    for headers in [_WIDE_HEADERS] if wide else [_HEADERS, _SHORT_HEADERS]:
+        if fits(headers, table := [line[: len(headers)] for line in cells]):
+            print_table(headers, table)
+            return
     # A table that is too wide would break names that users need to copy.
     for name, state, scope, since, cause, lost, next_probe, _, _, override, message in cells:
         say_wrapped(f"{name}: {state}" + (f" for {scope}" if scope != _NONE else ""), hanging="    ")
-        facts = {"{}": cause, "since {} ago": since, "pods lost: {}": lost, "next probe: {}": next_probe}
+        facts = {"{}": cause, "for the last {}": since, "pods lost: {}": lost, "next probe: {}": next_probe}
         facts["override: {}"] = override
         say_wrapped(", ".join(f.format(v) for f, v in facts.items() if v != _NONE), indent="  ", hanging="  ")
         if wide:

@@ -1,4 +1,4 @@
-"""`sidestep clear`: removes records from Detours, so that pods can use those nodes again."""
+"""`sidestep clear`: forgets Detours' records and ends quarantines, so that pods use those nodes again."""
 
 import shlex
 
@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from sidestep.cli import options
-from sidestep.cli.output import say
+from sidestep.cli.output import say, say_wrapped
 from sidestep.kube.client import ApiError, Client, preconditions
 from sidestep.kube.discovery import find_object
 from sidestep.kube.resources import DETOURS, NODES
@@ -14,6 +14,7 @@ from sidestep.model.detour import Detour, detour_status, parse_detour
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import GROUP
 from sidestep.model.record import some
+from sidestep.steering.commands.release import Release, release
 from sidestep.steering.commands.targets import find_target, sample_of
 from sidestep.steering.reader import WorkloadReader
 
@@ -35,7 +36,9 @@ async def command(
 ) -> None:
     """Forget a workload's records, or a repaired node's.
 
-    A pod that is still stuck on the node is recorded again.
+    With --node and no workload, it also ends the node's quarantine or override, and takes Sidestep's taint
+    and conditions off it. NAME can then be a zone or pool, as KEY=VALUE. A pod that is still stuck on the
+    node is recorded again, and a node that still fails its probes is quarantined again.
     """
     if not (target or node):
         raise click.UsageError("name a workload as KIND/NAME, or a node with --node")
@@ -45,16 +48,20 @@ async def command(
     if ref and ref.is_a("", "Node"):
         node = ref.name
         ref = None
+    released = Release()
     if ref:
         reader = WorkloadReader(client, here)
         sample = await sample_of(ref, await reader.members(), reader)
         detours = [reader.detour(sample.subject.workload)]
     else:
-        detours = list(
-            map(parse_detour, await client.items(DETOURS, "" if all_namespaces else namespace or ""))
-        )
+        assert node
+        node = node.removeprefix("node/")
+        released = await release(client, node)
+        for line in released.done:
+            say(line)
+        detours = await _detours(client, namespace, all_namespaces, released.notes)
         detours = [d for d in detours if any(record.name == node for record in (*d.nodes, *d.ended))]
-    cleared, forbidden = False, []
+    cleared, forbidden = bool(released.done), []
     for detour in detours:
         try:
             if await _clear(client, detour.namespace, detour.name, node):
@@ -62,15 +69,34 @@ async def command(
                 say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
         except _PatchForbidden:
             forbidden.append(detour)
+    # Where nothing else was done, the first refusal is the error.
+    failure = released.refused.pop(0) if released.refused and not (cleared or forbidden) else ""
+    for line in (*released.refused, *released.notes):
+        say_wrapped(line, hanging="  ", err=True)
+    if failure:
+        raise SidestepError(failure)
     if forbidden:
         raise SidestepError(
             f"clearing only {node} of several nodes needs the right to patch Detours, which you lack; "
             f"ask an admin, or clear the whole workload with {some(map(_clear_command, forbidden))}"
         )
     if not cleared:
-        if node:
+        if node and not released.has_record:
             await _require_node(client, node)
         say("There was nothing to clear.")
+
+
+async def _detours(client: Client, namespace: str | None, everywhere: bool, notes: list[str]) -> list[Detour]:
+    """Return the Detours of the namespace, or else of all. A tenant who names none gets their context's."""
+    try:
+        bodies = await client.items(DETOURS, "" if everywhere else namespace or "")
+    except ApiError as error:
+        if error.status != 403 or everywhere or namespace:
+            raise
+        here = options.scope(client, None)
+        bodies = await client.items(DETOURS, here)
+        notes.append(f"Records outside the namespace {here} stay: you may not list all Detours.")
+    return list(map(parse_detour, bodies))
 
 
 def _clear_command(detour: Detour) -> str:

@@ -8,6 +8,7 @@ from sidestep.cli.output import print_data, say_wrapped
 from sidestep.kube import sources
 from sidestep.kube.client import Client
 from sidestep.kube.clock import Clock
+from sidestep.kube.nodehealth import read_node_health
 from sidestep.model.record import Ref, printable
 from sidestep.steering.commands.targets import find_target, sample_of
 from sidestep.steering.core.explain import Explanation, explain_node, explain_pod, explain_workload
@@ -32,6 +33,8 @@ async def command(
     ref, reader = await find_target(client, target, namespace), WorkloadReader(client, namespace)
     is_node = ref.is_a("", "Node")
     notes = await operator_notes(client, operator_namespace, reader.store, "" if is_node else namespace)
+    if why := await read_node_health(client, reader.store):
+        notes.append(f"Quarantines are left out, because {why}.")
     explanation = await (_node if is_node else _pod_or_workload)(ref, reader, client.clock)
     if reader.unread:
         notes.append(f"You may not list {', '.join(reader.unread)}, so this may be incomplete.")

@@ -10,13 +10,16 @@ from msgspec.structs import replace
 from sidestep.cli import options
 from sidestep.cli.notes import operator_notes
 from sidestep.cli.output import fits, print_data, print_table, say, say_wrapped
-from sidestep.evidence.suspects import suspect_nodes
+from sidestep.evidence.suspects import suspicions
 from sidestep.kube import resources, sources
 from sidestep.kube.client import Client
+from sidestep.kube.nodehealth import read_node_health
 from sidestep.model.detour import Detour
+from sidestep.model.nodehealth import State
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration
 from sidestep.steering.core.explain import mode_now
+from sidestep.steering.core.explain_health import status_note
 from sidestep.steering.core.reasons import ConditionType
 from sidestep.steering.reader import WorkloadReader
 
@@ -37,7 +40,7 @@ async def command(
     output: str,
     operator_namespace: str,
 ) -> None:
-    """List the nodes that each workload avoids."""
+    """List the nodes that each workload avoids, and name those that are quarantined."""
     namespace = options.scope(client, namespace, all_namespaces)
     await client.require(resources.DETOURS)
     bodies = await client.items(resources.DETOURS, namespace, labels=selector)
@@ -49,17 +52,21 @@ async def command(
         sources.DETOURS.put(store, body)
     notes = await operator_notes(client, operator_namespace, store, namespace)
     detours = [detour for detour in store.detours if detour.avoided(now)]
-    if detours:
+    if why := await read_node_health(client, store):
+        notes.append(f"Quarantines are left out, because {why}.")
+    if detours or store.quarantine_records[True]:
         await reader.read(sources.NODES, sources.POLICIES)
+    quarantined = status_note(store, now)
+    if detours:
         if store.nodes and (namespace or selector):
             await reader.read(sources.DETOURS)  # Whether a node is suspect depends on every namespace.
         detours = [replace(detour, mode=mode_now(detour, store, now)) for detour in detours]
         _print(detours, now, namespaces=not namespace, wide=output == "wide")
     else:
-        whose = " by a Detour with these labels" if selector else ""
+        whose = " by a Detour with these labels" if selector else " by a Detour" * bool(quarantined)
         where = f" in the namespace {namespace}; -A looks everywhere" if namespace else ""
         say(f"No node is avoided{whose}{where}.")
-    for note in [*notes, *_suspect_notes(reader, detours, now), *_notes(store, detours, now)]:
+    for note in [*notes, *quarantined, *_suspect_notes(reader, detours, now), *_notes(store, detours, now)]:
         say_wrapped(note, hanging="  ", err=True)
 
 
@@ -93,7 +100,7 @@ def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: 
 
 
 def _suspect_notes(reader: WorkloadReader, listed: list[Detour], now: float) -> list[str]:
-    """Name the suspect nodes in the table, each with the number of rows that `status -A` has for it."""
+    """Name the table's suspect nodes that are not quarantined. Workloads are counted as `status -A` would."""
 
     def rows(detours: Iterable[Detour]) -> Counter[str]:
         return Counter(record.name for detour in detours for record in detour.avoided(now))
@@ -101,10 +108,12 @@ def _suspect_notes(reader: WorkloadReader, listed: list[Detour], now: float) -> 
     here, everywhere = rows(listed), rows(reader.store.detours)
     at_least = "at least " if any(entry.startswith(str(resources.DETOURS)) for entry in reader.unread) else ""
     return [
-        f"Node {name} is suspect: {at_least}{everywhere[name]} workloads avoid it"
+        f"Node {name} is suspect: {suspicion.why}."
+        if suspicion.state
+        else f"Node {name} is suspect: {at_least}{everywhere[name]} workloads avoid it"
         + ("." if here[name] == everywhere[name] else f", {here[name]} of them listed here.")
-        for name in suspect_nodes(reader.store, now)
-        if name in here
+        for name, suspicion in suspicions(reader.store, now).items()
+        if name in here and suspicion.state is not State.QUARANTINED
     ]
 
 

@@ -3,10 +3,17 @@
 from collections import Counter
 from typing import Protocol
 
-from sidestep.evidence.suspects import suspect_nodes
+from sidestep.evidence.suspects import suspicions
+from sidestep.model.nodehealth import State
 from sidestep.runtime.manager import HasClock, HasStore, HasWriter
 from sidestep.steering.controller import metrics
 from sidestep.steering.core.reasons import ConditionType, EventReason
+
+_SUSPECT_BECAUSE = {
+    State.QUARANTINED: "This node is quarantined",
+    State.SUSPECT: "Pods or probes fail on this node, and it cannot be quarantined",
+    None: "Several workloads avoid this node and run elsewhere",
+}
 
 
 class _Runtime(HasClock, HasStore, HasWriter, Protocol):
@@ -17,7 +24,7 @@ async def survey(runtime: _Runtime) -> None:
     """Recompute the gauges from the Store, and post a Warning on each suspect node."""
     store, now = runtime.store, runtime.clock.now()
     avoided = [records for detour in store.detours if (records := detour.avoided(now))]
-    suspects = suspect_nodes(store, now)
+    suspects = suspicions(store, now)
     metrics.DETOURS.set(len(avoided))
     metrics.AVOIDED.set(len({record.name for records in avoided for record in records}))
     metrics.SUSPECT.set(len(suspects))
@@ -28,7 +35,9 @@ async def survey(runtime: _Runtime) -> None:
     metrics.BLOCKED.clear()
     for reason, count in Counter(c.reason for c in conditions if c.status == "True").items():
         metrics.BLOCKED.labels(reason).set(count)
-    for name in suspects:
-        if node := store.nodes.named("", name):
-            text = f"Several workloads avoid this node and run elsewhere; see `sidestep explain node/{name}`"
+    for name, suspicion in suspects.items():
+        # A domain has one event of its own, however many nodes it covers.
+        if not suspicion.domain and (node := store.nodes.named("", name)):
+            # The text holds no count, so that the event is not posted anew whenever that changes.
+            text = f"{_SUSPECT_BECAUSE[suspicion.state]}; see `sidestep explain node/{name}`"
             runtime.writer.event(node.ref, "", EventReason.NODE_SUSPECT, text, warning=True)

@@ -15,7 +15,9 @@ BLOCKED = Gauge(
 )
 DETOURS = Gauge("sidestep_workloads_steered", "Workloads with a record in force.")
 AVOIDED = Gauge("sidestep_nodes_avoided", "Nodes that at least one workload avoids.")
-SUSPECT = Gauge("sidestep_nodes_suspect", "Nodes that several workloads avoid while they run elsewhere.")
+SUSPECT = Gauge(
+    "sidestep_nodes_suspect", "Nodes that are quarantined, or that look bad where no probe can tell."
+)
 INVALID_POLICIES = Gauge("sidestep_policies_invalid", "Policies whose spec has a mistake.")
 
 # Every series starts at 0. One that first appeared at 1 would hide its first event from `increase()`.

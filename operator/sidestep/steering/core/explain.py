@@ -1,14 +1,17 @@
 """Puts a decision into words for `sidestep explain`, as headings with their lines."""
 
-from sidestep.evidence.suspects import is_current, suspect_nodes
+from sidestep.evidence.node_status import current_status
+from sidestep.evidence.suspects import is_current, suspicions
 from sidestep.model import names
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.modes import Mode, parse_mode
+from sidestep.model.nodehealth import State
 from sidestep.model.policy import Verdict
 from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration, format_time
 from sidestep.model.workload import PodWorkload
+from sidestep.steering.core import explain_health
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import for_restarting
 from sidestep.steering.core.gates import held_until
@@ -45,7 +48,7 @@ def explain_pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> Ex
 
 
 def explain_node(name: str, store: Store, now: float) -> Explanation:
-    """Explain which workloads avoid the node, and whether it is suspect."""
+    """Explain the node's health and that of its domains, and which workloads avoid it."""
     avoiding: list[str] = []
     earlier: list[str] = []
     for detour in sorted(store.detours_by_node[name], key=lambda d: (d.namespace, d.name)):
@@ -55,14 +58,31 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
                 (avoiding if record.expires_at > now else earlier).append(
                     f"{who}: {_record_line(record, now)}"
                 )
-    count, needed = suspect_nodes(store, now).get(name), store.defaults.suspect_after
-    verdict = f"Not suspect: that takes {needed} workloads that avoid it while they run elsewhere."
-    if count:
-        verdict = (
-            f"Suspect: {count} workloads avoid it while they run elsewhere. Other workloads still go there."
-        )
-    advice = [f"Once it is repaired: sidestep clear --node {name}"] if avoiding else []
-    result = {f"Node {name}": [verdict, *advice], "Avoided by": avoiding or ["No workload."]}
+    node = store.nodes.named("", name)
+    records = explain_health.records_of(node, store) if node else []
+    own = next((record for record in records if not record.spec.domain), None)
+    lines = explain_health.state_lines(own, store, now) if own else []
+    suspicion = suspicions(store, now).get(name)
+    if suspicion is None:
+        count = store.defaults.suspect_after
+        needed = f"a quarantine, or {count} workloads that fail there while it cannot be probed"
+        if own is None:
+            lines = [f"Not suspect: that takes {needed}."]
+        elif current_status(own, store, now).state is State.HEALTHY:
+            lines.insert(0, "Not suspect.")
+    elif suspicion.state is not State.QUARANTINED:
+        lines.insert(0, f"Suspect: {suspicion.why}. Other workloads still go there.")
+    elif suspicion.domain:
+        lines.insert(0, f"Quarantined as part of {suspicion.domain}.")
+    result = {
+        f"Node {name}": lines + ([f"Once it is repaired: sidestep clear --node {name}"] if avoiding else [])
+    }
+    for health in records:
+        if health.spec.domain:
+            result[f"Domain {health.subject}"] = explain_health.state_lines(health, store, now)
+        result |= explain_health.history_sections(health, now)
+    if avoiding or not (suspicion and suspicion.state is State.QUARANTINED):
+        result["Avoided by"] = avoiding or ["No workload."]
     return result | ({"Avoided earlier by": earlier} if earlier else {})
 
 
@@ -82,7 +102,9 @@ def _workload_sections(sample: Member, snapshot: Snapshot, now: float) -> Explan
     result = {f"Workload {subject.workload}": _opt_in_lines(subject)}
     records = [f"{record.name}: {_record_line(record, now)}" for record in (*detour.nodes, *detour.ended)]
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
-    if snapshot.store.nodes and detour.avoided(now) and sample.steerable:
+    if quarantined := explain_health.quarantine_lines(sample, snapshot.store, now):
+        result["Quarantines"] = quarantined
+    if snapshot.store.nodes and (detour.avoided(now) or quarantined) and sample.steerable:
         result["Its next pod"] = [_next_pod(sample, snapshot, now)]
     if detour.avoided(now) or detour.backoffs:
         result["The operator last noted"] = stored_conditions(detour)
@@ -129,14 +151,16 @@ def _pod_lines(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> lis
     lines = [f"{pod.phase} on {pod.node}." if pod.node else "Not bound to a node, so it can blame none."]
     if pod.exempt:
         return [*lines, f"Left alone, because {pod.exempt}."]
+    lines += explain_health.own_node_lines(found, snapshot.store, now)
     if pod.unscheduled and not pod.node and not pod.gates:
         lines.append(f"The scheduler says: {pod.unscheduled.message}")
-    if pod.exclusions.required:
+    if pod.exclusions.all_required:
         lines.append(
-            f"It is required to avoid {some(sorted(pod.exclusions.required))}; that lasts as long as the pod."
+            f"It is required to avoid {some(sorted(pod.exclusions.all_required))}; "
+            "that lasts as long as the pod."
         )
-    if pod.exclusions.preferred:
-        lines.append(f"It prefers to avoid {some(sorted(pod.exclusions.preferred))}.")
+    if pod.exclusions.all_preferred:
+        lines.append(f"It prefers to avoid {some(sorted(pod.exclusions.all_preferred))}.")
     if (until := held_until(found, plan.detour)) > now:
         lines.append(
             f"Backing off: its gate lifts in {format_duration(until - now)}, or once a sibling starts."

@@ -1,0 +1,112 @@
+"""Puts node health into words for `sidestep explain` and `sidestep status`."""
+
+from sidestep.evidence.node_status import current_status
+from sidestep.evidence.quarantine import Quarantine, quarantine_mode, quarantines, quarantines_for
+from sidestep.model.modes import Mode
+from sidestep.model.node import Node
+from sidestep.model.nodehealth import Basis, Incident, NodeHealth, Reason, State
+from sidestep.model.record import some
+from sidestep.model.store import Store
+from sidestep.model.times import format_duration, format_time
+from sidestep.steering.core.snapshot import Member
+
+_MOST_LINES = 5
+
+
+def records_of(node: Node, store: Store) -> list[NodeHealth]:
+    """Return the node's own NodeHealth, and then those of its zone and pool."""
+    own = store.node_health.named("", node.name)
+    domains = (r for r in store.node_health if (d := r.spec.domain) and node.labels.get(d.key) == d.value)
+    return [*([own] if own else []), *sorted(domains, key=lambda record: record.subject)]
+
+
+def state_lines(record: NodeHealth, store: Store, now: float) -> list[str]:
+    """Say what state the node or domain is in, why, and what ends it."""
+    status, spec = current_status(record, store, now), record.spec
+    quarantined = status.state is State.QUARANTINED
+    whom = f" for {status.scope}" if quarantined else ""
+    reason = f" ({status.reason})" if status.reason else ""
+    since = f", for the last {format_duration(now - status.since)}" if status.since else ""
+    lines = [f"{status.state}{whom}{reason}{since}.", *filter(None, [status.message])]
+    if spec.override_at(now) and status.reason in (Reason.SET_BY_ADMIN, Reason.TRUSTED):
+        end = f"ends in {format_duration(spec.until - now)}" if spec.until else "has no end"
+        lines.append(f"The override {end}; `sidestep clear --node {record.subject}` removes it.")
+    elif quarantined and status.basis is Basis.PROBE:
+        left = status.next_probe_at - now
+        when = f"in {format_duration(left)}" if left >= 1 else "due now"
+        lines.append(f"It is released once its probes pass again; the next is {when}.")
+    elif quarantined and (ends := max((fault.expires_at for fault in status.faults), default=0.0)):
+        lines.append(f"No probe can see this fault, so its quarantine ends in {format_duration(ends - now)}.")
+    if quarantined and (mode := quarantine_mode(store, now)) is not Mode.ENFORCE:
+        lines.append(f"No pod is kept away, since node health is in the mode {mode}.")
+    return lines
+
+
+def history_sections(record: NodeHealth, now: float) -> dict[str, list[str]]:
+    """Return the newest failed workloads, probes and incidents, each under its heading."""
+    status, of = record.status, f" in {record.subject}" if record.spec.domain else ""
+    sections = {
+        "Failed workloads": [
+            f"{e.namespace}/{e.workload}: {e.pods} pod(s), the last {_ago(e.at, now)} with {e.reason}"
+            for e in status.evidence
+        ],
+        "Probes": [f"{p.name}: {p.result} {_ago(p.at, now)} ({p.reason})" for p in status.probes],
+        "Quarantines": [_incident_line(incident) for incident in status.incidents],
+    }
+    more = f"`kubectl get nodehealth {record.name} -o yaml` shows more."
+    return {
+        heading + of: [*lines[:_MOST_LINES], *([more] if lines[_MOST_LINES:] else [])]
+        for heading, lines in sections.items()
+        if lines
+    }
+
+
+def _ago(at: float, now: float) -> str:
+    return f"{format_duration(now - at)} ago"
+
+
+def _incident_line(incident: Incident) -> str:
+    length = f"for {format_duration(incident.until - incident.since)}" if incident.until else "until now"
+    counts = (
+        f"{incident.pods_lost} pod(s) lost, {incident.pods_steered} steered, {incident.evictions} evicted"
+    )
+    return f"From {format_time(incident.since)} {length} ({incident.reason}): {counts}"
+
+
+def _concerning(member: Member, store: Store, now: float) -> list[Quarantine]:
+    return quarantines_for(member.pod, store, now, crashes=member.subject.settings.crashes)
+
+
+def quarantine_lines(member: Member, store: Store, now: float) -> list[str]:
+    """List the quarantines that concern pods like this one."""
+    found = _concerning(member, store, now)
+    lines = [f"{q.domain or q.name}: quarantined for {q.scope} ({q.reason})" for q in found[:_MOST_LINES]]
+    if found[_MOST_LINES:]:
+        lines.append(f"And {len(found) - _MOST_LINES} more, which `sidestep nodes` lists.")
+    if found and (mode := quarantine_mode(store, now)) is not Mode.ENFORCE:
+        lines.append(f"These steer no pod, since node health is in the mode {mode}.")
+    return lines
+
+
+def own_node_lines(member: Member, store: Store, now: float) -> list[str]:
+    """Say whether the pod's node is quarantined for pods like it."""
+    node = store.nodes.named("", member.pod.node)
+    found = next((q for q in _concerning(member, store, now) if node and q.covers(node)), None)
+    if found is None:
+        return []
+    part = f", as part of {found.domain}" if found.domain else ""
+    return [f"Its node is quarantined for {found.scope}{part} ({found.reason})."]
+
+
+def status_note(store: Store, now: float) -> list[str]:
+    """Return the note under `status` that names the quarantines, which need no Detour."""
+    found = [
+        str(q.domain or q.name) + ("" if q.scope.every_pod else f" ({q.scope})")
+        for q in quarantines(store, now)
+    ]
+    verb = "avoid" if quarantine_mode(store, now) is Mode.ENFORCE else "would avoid"
+    return (
+        [f"Quarantined: {some(found)}. Opted-in pods {verb} these too; see `sidestep nodes`."]
+        if found
+        else []
+    )
