@@ -1,8 +1,9 @@
-"""The kopf handlers: every change to a pod, a node or a ResourceClaim enters the operator here.
+"""The kopf handlers: a change to a pod, a node or a ResourceClaim that may need a decision enters here.
 
 Each passes the event to its Mirror. That updates the Store, whose listeners queue the work that the change
 calls for, so no handler waits for the API. Only `on.event` is used, because kopf's other handlers write to
-the objects that they handle. Every other resource is followed by `runtime/informer.py`.
+the objects that they handle. Pod events that `is_routine` accepts reach the same Mirror without kopf, by
+`runtime/feed.py`. Every other resource is followed by `runtime/informer.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,42 +14,67 @@ import kopf
 from sidestep.model.claim import Claim
 from sidestep.model.node import Node
 from sidestep.model.pod import Pod
+from sidestep.model.record import Json
+from sidestep.runtime.feed import Feed
 from sidestep.runtime.mirror import Mirror
 
-# One resource's mirrors by namespace, or a single one under "". kopf passes this to a handler as `param`.
-Mirrors = Mapping[str, Mirror]
+# One resource's feeds by namespace, or a single one under "". kopf passes this to a handler as `param`.
+Feeds = Mapping[str, Feed]
+_STARTING = ("ContainerCreating", "PodInitializing")
 
 
-async def on_pod_event(event: Any, namespace: str | None, param: Mirrors, **_: Any) -> None:
+async def on_pod_event(event: Any, namespace: str | None, param: Feeds, **_: Any) -> None:
     """Store the pod. Steering then checks it for a failure or a gate, and claims checks its reservations."""
-    _mirror(param, namespace).on_event(event["type"], event["object"])
+    _feed(param, namespace).on_event(event["type"], event["object"])
 
 
-async def on_node_event(event: Any, param: Mirrors, **_: Any) -> None:
+async def on_node_event(event: Any, param: Feeds, **_: Any) -> None:
     """Store the node. Steering then revisits the workloads that avoid it, and capacity counts it anew."""
     param[""].on_event(event["type"], event["object"])
 
 
-async def on_resource_claim_event(event: Any, namespace: str | None, param: Mirrors, **_: Any) -> None:
+async def on_resource_claim_event(event: Any, namespace: str | None, param: Feeds, **_: Any) -> None:
     """Store the ResourceClaim. Claims then checks whether it is reserved for pods that are gone."""
-    _mirror(param, namespace).on_event(event["type"], event["object"])
+    _feed(param, namespace).on_event(event["type"], event["object"])
 
 
-def subscribe(registry: kopf.OperatorRegistry, mirrors: Sequence[Mirror]) -> list[Mirror]:
-    """Register the handlers with kopf, and return the mirrors that they feed.
+def is_routine(pod: Json) -> bool:
+    """Return whether the pod is simply starting, running or done, with no failure, gate or claim.
+
+    This only chooses the way in. A wrong yes loses nothing, since the pod is parsed and stored all the same.
+    """
+    spec, status = pod.get("spec") or {}, pod.get("status") or {}
+    if spec.get("schedulingGates") or spec.get("resourceClaims") or status.get("phase") == "Failed":
+        return False
+    if not spec.get("nodeName"):
+        return not status.get("conditions")  # The scheduler adds one when it finds no node.
+    for key in ("initContainerStatuses", "containerStatuses"):
+        for container in status.get(key) or ():
+            state = container.get("state") or {}
+            if "waiting" in state and state["waiting"].get("reason") not in _STARTING:
+                return False
+            if "terminated" in state and state["terminated"].get("exitCode"):
+                return False
+    return True
+
+
+def subscribe(registry: kopf.OperatorRegistry, mirrors: Sequence[Mirror]) -> list[Feed]:
+    """Register the handlers with kopf, and return a Feed for each mirror that they serve.
 
     They are not decorated, because only discovery tells which version of ResourceClaims is served, if any.
     """
     handlers: dict[type, Any] = {Pod: on_pod_event, Node: on_node_event, Claim: on_resource_claim_event}
+    feeds: list[Feed] = []
     for kind, handler in handlers.items():
         if fed := [mirror for mirror in mirrors if mirror.source.kind is kind]:
             group, version, plural = fed[0].source.resource[:3]
-            param = {mirror.namespace: mirror for mirror in fed}
+            param = {m.namespace: Feed(m, is_routine) if kind is Pod else Feed(m) for m in fed}
+            feeds += param.values()
             kopf.on.event(group=group, version=version, plural=plural, param=param, registry=registry)(
                 handler
             )
-    return [mirror for mirror in mirrors if mirror.source.kind in handlers]
+    return feeds
 
 
-def _mirror(mirrors: Mirrors, namespace: str | None) -> Mirror:
-    return mirrors.get("") or mirrors[namespace or ""]
+def _feed(feeds: Feeds, namespace: str | None) -> Feed:
+    return feeds.get("") or feeds[namespace or ""]

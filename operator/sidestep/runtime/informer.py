@@ -12,6 +12,7 @@ from sidestep.kube.client import ApiError, Client
 from sidestep.model.record import Json, clip
 from sidestep.runtime.manager import report, retry_delay
 from sidestep.runtime.mirror import Mirror
+from sidestep.runtime.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class Informer:
 
     async def _watch(self) -> float:
         """Follow one watch to its end, and return the seconds to wait before the next request."""
-        mirror = self._mirror
+        mirror, pacer = self._mirror, Pacer()
         async with self._client.watch(
             self._resource, mirror.namespace, self._version, fields=self._fields, timeout=self._timeout
         ) as events:
@@ -88,6 +89,8 @@ class Informer:
                 if event.get("type") == "ERROR":
                     return self._on_error_event(event.get("object") or {})
                 self._apply(event)
+                if pacer.due:
+                    await pacer.give_way()
         mirror.on_watch_closed(failed=False)
         self._backoff, self._warned = iter(Backoff()), ("", -math.inf)
         return _REOPEN_DELAY

@@ -7,8 +7,8 @@ WatchStream also turn the answers on which kopf would stop into ones on which it
 """
 
 import asyncio
+import itertools
 import logging
-import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol, cast
 from urllib.parse import unquote, urlsplit
@@ -21,6 +21,7 @@ from sidestep.kube.client import PAGE_SIZE
 from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.kube.sources import Source
 from sidestep.model.record import Json, clip
+from sidestep.runtime.feed import Feed
 from sidestep.runtime.informer import Backoff, Informer
 from sidestep.runtime.manager import (
     HasClient,
@@ -35,13 +36,13 @@ from sidestep.runtime.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
-_ERROR = re.compile(rb'\n(\{"type":"ERROR".*)')
+_ERROR = b'{"type":"ERROR"'
 _EXPIRED = b'"code":410'
 # The one error on which kopf lists again.
 _LIST_AGAIN = b'{"type":"ERROR","object":{"code":410}}\n'
 
-# Registers kopf handlers for some of the mirrors, and returns those.
-Subscribe = Callable[[kopf.OperatorRegistry, Sequence[Mirror]], Sequence[Mirror]]
+# Registers kopf handlers for some of the mirrors, and returns a Feed for each of those.
+Subscribe = Callable[[kopf.OperatorRegistry, Sequence[Mirror]], Sequence[Feed]]
 
 
 class _Runtime(HasOptions, HasClient, HasStore, HasLease, HasClock, HasSynced, HasMirrors, Protocol):
@@ -67,9 +68,9 @@ class Watches:
         kopf.on.login(registry=self._registry)(self._login)
         # A proxy such as Rancher's serves the API under a path of its own.
         prefix = urlsplit(runtime.client.credentials.server).path.rstrip("/")
+        self._feeds = {feed.mirror: feed for feed in subscribe(self._registry, runtime.mirrors)}
         self._through_kopf = {
-            unquote(prefix + mirror.source.resource.path(mirror.namespace)): mirror
-            for mirror in subscribe(self._registry, runtime.mirrors)
+            unquote(prefix + mirror.source.resource.path(mirror.namespace)): mirror for mirror in self._feeds
         }
 
     def stalled(self) -> list[str]:
@@ -210,12 +211,12 @@ class Watches:
         if not mirror:
             return
         if response.status == 200 and "watch" in response.url.query:
-            response.content = cast(Any, self._stream(mirror, response.content, resumable))
+            response.content = cast(Any, self._stream(mirror, response, resumable))
         elif response.status == 410 and "continue" in response.url.query:
             # kopf would stop on the 410; on this error it lists again.
             raise aiohttp.ClientPayloadError("the listing expired")
 
-    def _stream(self, mirror: Mirror, content: aiohttp.StreamReader, resumable: bool) -> "WatchStream":
+    def _stream(self, mirror: Mirror, response: aiohttp.ClientResponse, resumable: bool) -> "WatchStream":
         def on_end(failed: bool) -> None:
             # A stream that kopf abandons ends only when it is collected, perhaps after the next has opened.
             if self._streams.get(mirror) is on_end:
@@ -224,8 +225,15 @@ class Watches:
         self._streams[mirror] = on_end
         if resumable:
             mirror.on_watch_opened()
-        what = str(mirror.source.resource)
-        return WatchStream(content, what, clock=self._runtime.clock, expired=not resumable, on_end=on_end)
+        return WatchStream(
+            response.content,
+            str(mirror.source.resource),
+            clock=self._runtime.clock,
+            expired=not resumable,
+            on_end=on_end,
+            feed=self._feeds[mirror],
+            since=response.url.query.get("resourceVersion", ""),
+        )
 
     async def _on_body(self, response: aiohttp.ClientResponse) -> Any:
         try:
@@ -265,6 +273,7 @@ class WatchStream:
     """Wraps the body of one of kopf's watches, so that any error in it makes kopf list again and not stop.
 
     With `expired` it makes kopf list again at once. `on_end` is told whether the watch ended in a failure.
+    `feed` takes out the events that kopf need not see, and `since` is the watch's first resourceVersion.
     """
 
     def __init__(
@@ -276,7 +285,11 @@ class WatchStream:
         clock: Clock = SYSTEM_CLOCK,
         expired: bool = False,
         on_end: Callable[[bool], None] = lambda failed: None,
+        feed: Feed | None = None,
+        since: str = "",
     ) -> None:
+        self._feed = feed
+        self._since = since
         self._clock = clock
         self._expired = expired
         self._on_end = on_end
@@ -292,20 +305,38 @@ class WatchStream:
         if self._expired:
             yield _LIST_AGAIN
             return
-        rest, failed = b"", True
+        rest, failed, feed = b"", True, self._feed
         try:
+            if feed:
+                yield feed.opening(self._since)
             async for chunk in self._content.iter_chunked(size):
-                whole, end, rest = (rest + chunk).rpartition(b"\n")
-                if error := _ERROR.search(b"\n" + whole):
-                    self._on_end(True)
-                if error and _EXPIRED not in error[1]:
-                    yield whole[: error.start()]
-                    cause = clip(error[1].decode(errors="replace"), 1024)
-                    log.warning("Listing %s again, since its watch failed: %s", self._what, cause)
-                    await self._clock.sleep(self._pause)
-                    yield _LIST_AGAIN
+                *lines, rest = (rest + chunk).split(b"\n")
+                events = list(itertools.takewhile(lambda line: not line.startswith(_ERROR), lines))
+                if feed:
+                    async for line in feed.sift(events):
+                        yield line
+                else:
+                    yield b"\n".join([*events, b""])
+                if len(events) < len(lines):
+                    yield await self._on_error(lines[len(events)])
                     return
-                yield whole + end
             failed = False
+        except (aiohttp.ClientError, TimeoutError):
+            self._on_end(True)
+            if feed:
+                yield feed.bookmark()
+            raise
         finally:
             self._on_end(failed)
+        if feed:
+            yield feed.bookmark()
+
+    async def _on_error(self, line: bytes) -> bytes:
+        """Return the line that stands for an ERROR event."""
+        self._on_end(True)
+        if _EXPIRED in line:
+            return line + b"\n"
+        cause = clip(line.decode(errors="replace"), 1024)
+        log.warning("Listing %s again, since its watch failed: %s", self._what, cause)
+        await self._clock.sleep(self._pause)
+        return _LIST_AGAIN
