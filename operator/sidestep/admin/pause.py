@@ -17,7 +17,7 @@ from sidestep.model.times import format_time
 @options.with_client
 async def command(client: Client, *, span: float | None, namespace: str) -> None:
     """Only observe, everywhere, within a second or two. Sidestep's own gates are still removed."""
-    until = client.clock.now() + span if span else None
+    until = await client.now() + span if span else None
     await pause(client, namespace, until)
     say(f"Paused until {format_time(until) if until else '`sidestep resume`'}.")
     for note in await operator_notes(client, namespace, Store()):

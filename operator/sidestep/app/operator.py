@@ -18,18 +18,30 @@ from sidestep.capacity import controller as capacity
 from sidestep.claims import controller as claims
 from sidestep.kube import resources, sources
 from sidestep.kube.client import Client, connect
-from sidestep.kube.clock import SYSTEM_CLOCK, Clock
+from sidestep.kube.clock import SYSTEM_CLOCK, Clock, ClusterClock, skew_of
 from sidestep.kube.lease import Lease
 from sidestep.kube.owners import Owners
 from sidestep.kube.pause import paused_until
 from sidestep.model.claim import Claim
 from sidestep.model.errors import SidestepError
+from sidestep.model.outages import Outages
 from sidestep.model.store import Store
 from sidestep.nodehealth import controller as nodehealth
 from sidestep.quota import controller as quota
 from sidestep.runtime.manager import Loop, Runtime, every, supervised
-from sidestep.runtime.metrics import BUILD, LEADER, PAUSED, READY, WATCHES_STALLED
+from sidestep.runtime.metrics import (
+    BLIND,
+    BUILD,
+    CLOCK_SKEW,
+    LEADER,
+    LEADER_SEEN,
+    PAUSED,
+    READY,
+    WATCHES_STALLED,
+    start_at_zero,
+)
 from sidestep.runtime.options import Options
+from sidestep.runtime.outages import OutageLogFilter, track_outages
 from sidestep.runtime.servers import listening, status_app
 from sidestep.runtime.watches import Watches
 from sidestep.runtime.webhook_server import WebhookServer
@@ -70,6 +82,7 @@ async def keep_small(*, clock: Clock = SYSTEM_CLOCK) -> None:
 async def run_operator(options: Options, *, clock: Clock = SYSTEM_CLOCK) -> None:
     """Run the operator until SIGTERM or SIGINT."""
     while_listing()
+    clock = ClusterClock(clock)
     stop = asyncio.Event()
     # As PID 1 of a container, a process ignores the signals that it has no handler for.
     _stop_on_signals(stop)
@@ -124,6 +137,9 @@ async def _assemble(options: Options, client: Client) -> Runtime:
         Store(mode=options.mode, partial=options.filtered),
         Lease(client, options.namespace, options.lease_duration, options),
     )
+    store.outages = Outages(client.clock.now)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(OutageLogFilter(lease, client.clock))
     runtime = Runtime(
         options=options,
         client=client,
@@ -141,16 +157,24 @@ async def _assemble(options: Options, client: Client) -> Runtime:
     await read_pause()
     BUILD.labels(version("sidestep")).set(1)
     LEADER.set_function(lambda: lease.held)
+    LEADER_SEEN.set_function(lambda: lease.leader_scope is not None)
+    CLOCK_SKEW.set_function(lambda: skew_of(client.clock))
+    BLIND.set_function(lambda: store.outages.under_way)
     PAUSED.set_function(lambda: store.paused_until > client.clock.now())
     runtime.replica_loops.update(
         heap=lambda: keep_small(clock=client.clock),
         lease=lease.run,
+        outages=lambda: track_outages(runtime),
         pause=every(1, read_pause, clock=client.clock),
         leader=lambda: _lead(runtime),
     )
     runtime.leader_loops.update(events=runtime.writer.post_events)
     for install in FEATURES:
         await install(runtime)
+    start_at_zero(
+        loops=[*runtime.replica_loops, *runtime.leader_loops],
+        webhooks=[path[1:] for path in runtime.webhooks],
+    )
     return runtime
 
 

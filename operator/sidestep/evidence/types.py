@@ -6,6 +6,7 @@ import msgspec
 
 from sidestep.model.containers import NEVER_RAN
 from sidestep.model.event import PULLING, PodEvent
+from sidestep.model.outages import Outages
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Verdict
 
@@ -30,6 +31,11 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     def due(self) -> float:
         """The time from which this counts against the node."""
         return self.since + self.after
+
+    def without(self, outages: Outages) -> "Evidence":
+        """Return this evidence as if it had begun later, by as much of its time as fell into outages."""
+        due = outages.deadline(self.since, self.after)
+        return self if due == self.due else msgspec.structs.replace(self, since=due - self.after)
 
     @property
     def blames(self) -> bool:

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
 
 import aiohttp
 import msgspec
 from cachetools import TTLCache
 
-from sidestep.kube.clock import SYSTEM_CLOCK, Clock
+from sidestep.kube.clock import SYSTEM_CLOCK, Clock, ClusterClock
 from sidestep.kube.credentials import Credentials
 from sidestep.kube.impersonation import NO_IMPERSONATION, Impersonation
 from sidestep.kube.resources import DRA_GROUP, DRA_VERSIONS, Resource, api_root
@@ -153,7 +154,7 @@ class Client:
         limits: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send one request. A connection that fails, even while the body is read, raises ApiError."""
-        server = self.credentials.server
+        server, sent_at = self.credentials.server, self.clock.monotonic()
         try:
             async with self._session.request(
                 method,
@@ -164,10 +165,22 @@ class Client:
                 timeout=limits,
                 allow_redirects=False,
             ) as response:
+                self._learn_time(response, sent_at)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = getattr(error, "strerror", None) or str(error) or "no answer in time"
             raise ApiError(0, f"cannot reach the cluster at {server}: {cause}") from None
+
+    def _learn_time(self, response: aiohttp.ClientResponse, sent_at: float) -> None:
+        # A server error may come from a load balancer, which has a clock of its own.
+        date = parsedate_tz(response.headers.get("Date", "")) if response.status < 500 else None
+        if date and isinstance(self.clock, ClusterClock):
+            self.clock.observe(mktime_tz(date), sent_at=sent_at)
+
+    async def now(self) -> float:
+        """Return the cluster's time, to a command that needs it before it has made any other request."""
+        await self.request("GET", "/version")
+        return self.clock.now()
 
     async def _decode(self, response: aiohttp.ClientResponse) -> Json:
         server, data, retry_after = self.credentials.server, await response.read(), _retry_after(response)
@@ -304,7 +317,11 @@ async def connect(
     retry_writes: bool = True,
     impersonate: Impersonation = NO_IMPERSONATION,
 ) -> AsyncIterator[Client]:
-    """Load the credentials, and give a Client whose connections close when the block ends."""
+    """Load the credentials, and give a Client whose connections close when the block ends.
+
+    From its first answer on, the Client's `clock` tells the cluster's time, unless another is given.
+    """
+    clock = ClusterClock() if clock is SYSTEM_CLOCK else clock
     credentials = Credentials(kubeconfig, context, impersonate=impersonate)
     await credentials.load()
     async with credentials.session() as session:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sidestep.kube.client import ApiError, Client
-from sidestep.kube.clock import Clock
+from sidestep.kube.clock import Clock, skew_of
 from sidestep.kube.resources import LEASES
 from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.names import PREFIX
@@ -20,6 +20,7 @@ from sidestep.model.times import format_time, parse_time
 _MODE = f"{PREFIX}mode"
 _WATCHED = f"{PREFIX}watch-namespaces"
 _IGNORED = f"{PREFIX}ignore-namespaces"
+_SKEW = f"{PREFIX}clock-skew-seconds"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,17 @@ NAME = "sidestep"
 # Fractions of the lease time. A leader stops writing well before another may start, and a
 # follower that notices a renewal one poll late still takes over within the lease time.
 _POLL, _TRUSTED, _ABANDONED = 0.1, 0.6, 0.75
+# A poll that ends this many seconds late shows that the API server, or this process, has stalled.
+_LATE = 2.0
+
+
+class Contact(NamedTuple):
+    """An unbroken run of polls of the Lease that succeeded, in monotonic time."""
+
+    since: float
+    last: float
+    # The run is broken unless another poll has succeeded by then.
+    expires: float
 
 
 class Leader(NamedTuple):
@@ -81,7 +93,7 @@ class Leader(NamedTuple):
 async def leader(client: Client, namespace: str) -> Leader | None:
     """Return the current leader, or None, for a command to report.
 
-    This compares the leader's clock with ours, so it allows a minute for skew.
+    It allows a minute for skew, since an older version of the operator writes its own machine's time.
     """
     lease = await client.get(LEASES, namespace, NAME) or {}
     spec: Json = lease.get("spec") or {}
@@ -89,6 +101,15 @@ async def leader(client: Client, namespace: str) -> Leader | None:
     if not (fresh and spec.get("holderIdentity")):
         return None
     return Leader(spec["holderIdentity"], parse_remit(lease["metadata"].get("annotations") or {}))
+
+
+async def leader_skew(client: Client, namespace: str) -> float | None:
+    """Return the seconds by which the leader's machine is ahead of the cluster, if the Lease says so."""
+    lease = await client.get(LEASES, namespace, NAME) or {"metadata": {}}
+    try:
+        return int((lease["metadata"].get("annotations") or {})[_SKEW][:12])
+    except (KeyError, ValueError):
+        return None
 
 
 class Lease:
@@ -109,8 +130,13 @@ class Lease:
         self._clock = clock or client.clock
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self.poll = duration * _POLL
-        # When the previous holder last renewed, by its own clock; 0 if there was none.
+        # When the previous holder last renewed, by the cluster's clock; 0 if there was none.
         self.previous_renewal = 0.0
+        # Whether the last poll got no answer, or a server error.
+        self.server_away = False
+        self._contact: Contact | None = None
+        # The last renewal that was read, until when it shows a leader at work, and that leader's scope.
+        self._other: tuple[object, float, OperatorScope] | None = None
         self._client = client
         self._namespace = namespace
         self._duration = duration
@@ -123,6 +149,18 @@ class Lease:
     def held(self) -> bool:
         """Whether this replica renewed the Lease recently enough that no other can have taken it."""
         return self._clock.monotonic() - self._renewed_at < self._duration * _TRUSTED
+
+    @property
+    def contact(self) -> Contact | None:
+        """The present run of successful polls, or None if the last one failed or the next is late."""
+        return self._contact if self._contact and self._clock.monotonic() < self._contact.expires else None
+
+    @property
+    def leader_scope(self) -> OperatorScope | None:
+        """The scope of the leader that is at work, be it this replica or another; None if there is none."""
+        if self.held:
+            return self._scope
+        return self._other[2] if self._other and self._clock.monotonic() < self._other[1] else None
 
     async def acquired(self) -> None:
         """Wait until this replica holds the Lease."""
@@ -137,8 +175,9 @@ class Lease:
                 async with asyncio.timeout(self._duration * _TRUSTED):
                     await self._step()
             except (ApiError, TimeoutError) as error:
-                if getattr(error, "status", 0) != 409:
-                    log.warning("Cannot renew or read the Lease: %s", str(error) or "no answer in time")
+                self._on_error(error)
+            else:
+                self._on_success()
             # A follower looks again at the very moment that the Lease would count as abandoned.
             left = self._seen[1] + self._duration * _ABANDONED - self._clock.monotonic()
             await self._clock.sleep(left + 0.01 if 0 < left < self.poll else self.poll)
@@ -155,10 +194,35 @@ class Lease:
                     )
                     await self._client.replace(LEASES, lease)
 
+    def _on_success(self) -> None:
+        now, contact = self._clock.monotonic(), self.contact
+        self._contact = Contact(contact.since if contact else now, now, now + self.poll + _LATE)
+        if self.server_away:
+            log.info("The API server answers again")
+        self.server_away = False
+
+    def _on_error(self, error: Exception) -> None:
+        if (status := getattr(error, "status", 0)) == 409:
+            self._on_success()
+            return
+        self._contact, self.server_away = None, status in (0, 429) or status >= 500
+        log.warning("Cannot renew or read the Lease: %s", str(error) or "no answer in time")
+
+    def _note_other_leader(self, lease: Json | None, spec: Json) -> None:
+        renewal = spec.get("renewTime")
+        if lease is None or spec.get("holderIdentity") in (None, "", self.identity):
+            self._other = (renewal, -math.inf, self._scope)
+        elif not self._other or renewal != self._other[0]:
+            # Only at the first look can the renewal be older than one poll.
+            age = 0.0 if self._other else abs(self._clock.now() - parse_time(renewal))
+            until = self._clock.monotonic() - age + self._duration * _TRUSTED
+            self._other = (renewal, until, parse_remit(lease["metadata"].get("annotations") or {}))
+
     async def _step(self) -> None:
         lease = await self._client.get(LEASES, self._namespace, NAME)
         spec: Json = (lease or {}).get("spec") or {}
         holder = spec.get("holderIdentity")
+        self._note_other_leader(lease, spec)
         if holder != self.identity:
             self._renewed_at = -math.inf
             if not self._vacant(lease, spec):
@@ -171,6 +235,7 @@ class Lease:
             self.previous_renewal = parse_time(spec.get("renewTime"))
         meta: Json = lease["metadata"] if lease else {"name": NAME, "namespace": self._namespace}
         meta["annotations"] = {**(meta.get("annotations") or {}), **self._scope.annotations()}
+        meta["annotations"][_SKEW] = str(round(skew_of(self._clock)))
         write = self._client.replace if lease else self._client.create
         await write(LEASES, {"metadata": meta, "spec": claim})
         self._renewed_at = started

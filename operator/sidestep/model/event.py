@@ -36,6 +36,7 @@ def parse_event(body: Json) -> PodEvent | None:
         pod_uid=about.get("uid", ""),
         reason=sys.intern(clip(reason, 128)),
         message="" if reason == PULLING else clip(message),
-        first_at=parse_time(body.get("firstTimestamp") or body.get("eventTime") or seen or created),
+        # The API server stamps the creation. The other times come from the clock of the node.
+        first_at=parse_time(created or body.get("firstTimestamp") or body.get("eventTime") or seen),
         at=parse_time(seen or created),
     )

@@ -122,7 +122,9 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
     scheduled = conditions.get("PodScheduled") or {}
     containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
     created_at = parse_time(meta.get("creationTimestamp"))
-    bound_at = parse_time(scheduled.get("lastTransitionTime") or status.get("startTime")) or created_at
+    # A kubelet whose clock is behind reports times from before the pod existed.
+    bound_at = max(parse_time(scheduled.get("lastTransitionTime") or status.get("startTime")), created_at)
+    started_at = first_start(status, containers, conditions.get("ContainersReady", {}), bound_at)
     gates = tuple(gate["name"] for gate in spec.get("schedulingGates") or ())
     volumes = spec.get("volumes") or ()
     index_failures = (meta.get("annotations") or {}).get("batch.kubernetes.io/job-index-failure-count", "")
@@ -157,7 +159,7 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         bound_at=bound_at,
         taken_up=bool(containers or status.get("startTime")),
         has_sandbox=conditions.get("PodReadyToStartContainers", {}).get("status") == "True",
-        started_at=first_start(status, containers, conditions.get("ContainersReady", {}), bound_at),
+        started_at=started_at and max(started_at, bound_at),
         troubles=troubles_of(containers),
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,

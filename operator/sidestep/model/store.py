@@ -17,6 +17,7 @@ from sidestep.model.names import HOSTNAME_LABEL, WORKLOAD_GROUP
 from sidestep.model.namespace import Namespace
 from sidestep.model.node import Node
 from sidestep.model.nodehealth import NodeHealth, State
+from sidestep.model.outages import Outages
 from sidestep.model.pod import Pod
 from sidestep.model.policy import DEFAULT, DEFAULTS, Policy, Settings
 from sidestep.model.quantity import ONE
@@ -54,6 +55,8 @@ class Store:
         # The operator's `--mode`, and the end of a pause (0 for none, infinity for an open-ended one).
         self.mode = mode
         self.paused_until = 0.0
+        # The times that count towards no deadline. The operator replaces it with one that is kept current.
+        self.outages = Outages()
         # The Kubernetes version whose rules apply. It is set before any pod is read.
         self.server_version = NEWEST
         # Whether Karpenter is installed.

@@ -17,6 +17,7 @@ from sidestep.kube.resources import Resource
 from sidestep.kube.sources import Source
 from sidestep.model.device_class import DeviceClass, parse_device_class
 from sidestep.model.names import GROUP
+from sidestep.model.outages import Outages
 from sidestep.model.record import Json, Labels
 from sidestep.model.store import Store
 from sidestep.model.workload_kinds import Kinds
@@ -199,6 +200,7 @@ async def read_books(
     *,
     only: Sequence[Labels] | None = None,
     max_workloads: int | None = None,
+    outages: Outages | None = None,
 ) -> QuotaHeadroom:
     """Return each quota's exact headroom, after checking the ledger against workloads and pods.
 
@@ -220,5 +222,7 @@ async def read_books(
         for key, body in workloads.items()
         if not body or reference_of(body) in (None, *defaults.referenced)
     }
-    entries = settle(ledger.entries, workloads, survey.quotas, usage, defaults, client.clock.now())
+    entries = settle(
+        ledger.entries, workloads, survey.quotas, usage, defaults, client.clock.now(), outages=outages
+    )
     return QuotaHeadroom(survey.quotas, entries, usage)

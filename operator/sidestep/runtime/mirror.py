@@ -55,6 +55,7 @@ class Mirror:
 
         plural = source.resource.plural
         siblings = _siblings[plural] = [self, *(m for m in _siblings.get(plural, ()) if m._store is store)]
+        LISTINGS.labels(plural)
         OBJECTS.labels(plural).set_function(lambda: len(self._table))
         WATCH_AGE.labels(plural).set_function(lambda: clock.monotonic() - min(m.heard_at for m in siblings))
 

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.runtime.manager import report, retry_delay
+from sidestep.runtime.metrics import ERRORS
 
 K = TypeVar("K", bound=Hashable)
 
@@ -28,6 +29,7 @@ class WorkQueue(Generic[K]):
         self._clock = clock
         self.running = False
         self._name = name
+        ERRORS.labels(name)
         self._work = work
         self._workers = workers
         self._ready: asyncio.Queue[K] = asyncio.Queue()

@@ -52,7 +52,7 @@ class EvictionLimiter:
 
 
 class WriteSkipped(SidestepError):
-    """The write was not sent: this replica does not lead, or the mode has been lowered meanwhile."""
+    """The write was not sent: this replica does not lead, the mode was lowered, or an outage is on."""
 
 
 class Writer:
@@ -141,6 +141,8 @@ class Writer:
     async def evict(self, pod: Pod) -> bool:
         """Evict the pod unless it has changed. Return False if the rate limit makes it wait."""
         self._check(enforcing=True)
+        if self._store.outages.under_way:
+            raise WriteSkipped("the pod's kubelet may not have reported since an outage")
         if not self._limiter.take(
             pod.namespace, self._store.defaults.evictions_per_minute, self._clock.monotonic()
         ):

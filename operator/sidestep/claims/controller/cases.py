@@ -87,7 +87,7 @@ class Cases:
         if claim:
             situation = situation_of(claim, self._store)
             findings = diagnose(situation, now)
-            ages = self.patience.observe(claim.uid, findings, self._clock.monotonic())
+            ages = self.patience.observe(claim.uid, findings, now, outages=self._store.outages)
             if findings:
                 try:
                     case = await self._evaluate(situation, findings, ages, now)

@@ -6,6 +6,7 @@ from cachetools import LRUCache
 
 from sidestep.claims.core.findings import Finding, Key, Reason
 from sidestep.claims.core.repair import Repair
+from sidestep.model.outages import Outages
 
 MAX_REPEATS = 3
 REPEAT_WINDOW = 3600.0
@@ -23,13 +24,15 @@ class FindingTracker:
         self._conflicts: dict[str, int] = {}
         self._repair_times: LRUCache[Hashable, list[float]] = LRUCache(maxsize=20_000)
 
-    def observe(self, claim: str, findings: Iterable[Finding], now: float) -> dict[Key, float]:
-        """Record all of the claim's current findings, and return the age of each in seconds."""
+    def observe(
+        self, claim: str, findings: Iterable[Finding], now: float, *, outages: Outages | None = None
+    ) -> dict[Key, float]:
+        """Record all of the claim's current findings, and return each one's age in seconds, less outages."""
         known = self._first_seen.pop(claim, {})
         since = {finding.key: known.get(finding.key, now) for finding in findings}
         if since:
             self._first_seen[claim] = since
-        return {key: now - start for key, start in since.items()}
+        return {key: outages.elapsed(start, now) if outages else now - start for key, start in since.items()}
 
     def forget(self, claim: str) -> None:
         self._first_seen.pop(claim, None)

@@ -98,6 +98,11 @@ class AdmissionBatcher:
             return headroom, verdicts
         only = [r.labels for r in batch if r.labels is not None] if crowded(self._runtime, state) else None
         headroom = await read_books(
-            self._runtime.client, state, defaults, only=only, max_workloads=_MAX_WORKLOADS
+            self._runtime.client,
+            state,
+            defaults,
+            only=only,
+            max_workloads=_MAX_WORKLOADS,
+            outages=self._runtime.store.outages,
         )
         return headroom, in_turn(changes, headroom, defaults, self._runtime.clock.now())

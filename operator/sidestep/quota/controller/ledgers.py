@@ -89,7 +89,8 @@ class LedgerController:
             return None
         state = await read_survey(runtime.client, ledger, store=runtime.store)
         only = () if crowded(runtime, state) else None
-        entries = (await read_books(runtime.client, state, state.defaults(runtime.store), only=only)).entries
+        defaults, outages = state.defaults(runtime.store), runtime.store.outages
+        entries = (await read_books(runtime.client, state, defaults, only=only, outages=outages)).entries
         if (took := runtime.clock.monotonic() - began) > _MIN_INTERVAL:
             self._cooldown_until[namespace] = runtime.clock.monotonic() + min(
                 _MAX_INTERVAL, (took - _MIN_INTERVAL) * _COOLDOWN_FACTOR

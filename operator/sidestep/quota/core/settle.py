@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from sidestep.model.outages import Outages
 from sidestep.model.record import Json
 from sidestep.model.requests import largest
 from sidestep.model.times import parse_time
@@ -31,15 +32,21 @@ def settle(
     census: NamespaceUsage,
     defaults: Defaults,
     now: float,
+    *,
+    outages: Outages | None = None,
 ) -> list[Entry]:
     """Return the entries that still hold, each with its new state and demand.
 
     `workloads` must have been read after the entries. It has None for a workload that does not exist, and no
     key for one that was not read.
     """
+
+    def deadline(entry: Entry) -> float:
+        return (outages or Outages()).deadline(entry.admitted_at, START_WITHIN, count_before_start=True)
+
     by_key: dict[Key, list[Entry]] = defaultdict(list)
     for entry in entries:
-        if now < entry.admitted_at + START_WITHIN:
+        if now < deadline(entry):
             by_key[entry.key].append(entry)
     kept: list[Entry] = []
     for key, same_name in by_key.items():
@@ -51,7 +58,7 @@ def settle(
         same_uid = [entry for entry in same_name if entry.uid == meta.get("uid")]
         stored = [entry for entry in same_uid if entry.generation <= meta.get("generation", 0)]
         if body and stored and (confirmed := _confirm(stored, body, defaults)):
-            kept += _advance(confirmed, _has_started(confirmed, quotas, census), now)
+            kept += _advance(confirmed, _has_started(confirmed, quotas, census), deadline(confirmed), now)
         # A create cannot succeed once another object has its name, nor an update once its object is gone.
         pending = (
             [e for e in same_uid if e not in stored] if body else [e for e in same_name if e.generation <= 1]
@@ -93,9 +100,9 @@ def _capped(part: Part, admitted: list[Part]) -> Part:
     )
 
 
-def _advance(entry: Entry, started: bool, now: float) -> list[Entry]:
+def _advance(entry: Entry, started: bool, deadline: float, now: float) -> list[Entry]:
     if not started:
-        return [replace(entry, state=State.CONFIRMED, expires_at=entry.admitted_at + START_WITHIN)]
+        return [replace(entry, state=State.CONFIRMED, expires_at=deadline)]
     if entry.state is not State.STARTED:
         return [replace(entry, state=State.STARTED, expires_at=now + LINGER)]
     return [entry] if now < entry.expires_at else []

@@ -22,7 +22,8 @@ def suspicion(pod: Pod, store: Store) -> Evidence | None:
         return None
     policies = (DEFAULTS, *(policy.settings for policy in store.policies))
     found = (judge(pod, events, settings) for settings in policies)
-    return min((e for e in found if e and e.blames), key=lambda evidence: evidence.due, default=None)
+    blaming = (e.without(store.outages) for e in found if e and e.blames)
+    return min(blaming, key=lambda evidence: evidence.due, default=None)
 
 
 def patience(evidence: Evidence, now: float) -> float:

@@ -31,7 +31,8 @@ class Member(NamedTuple):
 
 def member(pod: Pod, subject: PodWorkload, store: Store) -> Member:
     """Classify the pod under its workload's policy."""
-    return Member(pod, subject, judge(pod, store.events_by_pod[pod.namespace, pod.uid], subject.settings))
+    evidence = judge(pod, store.events_by_pod[pod.namespace, pod.uid], subject.settings)
+    return Member(pod, subject, evidence and evidence.without(store.outages))
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,0 +1,29 @@
+"""Disruptions of the operator's surroundings: a wrong clock, and an API server that is away."""
+
+import contextlib
+
+from tests.support.world import with_fault
+
+
+def with_clock_from(path):
+    """An `entry` whose system clock is ahead by the seconds in this file. Change the file at any time."""
+    return with_fault(f"""
+import pathlib, threading, time
+true_time, path = time.time, pathlib.Path({str(path)!r})
+skew = float(path.read_text())
+def follow():
+    global skew
+    while not time.sleep(0.2):
+        skew = float(path.read_text() or skew)
+threading.Thread(target=follow, daemon=True).start()
+time.time = lambda: true_time() + skew
+""")
+
+
+@contextlib.contextmanager
+def api_server_away(lab):
+    lab.processes.kill("kube-apiserver")
+    try:
+        yield
+    finally:
+        lab.plane.start_api_server()
