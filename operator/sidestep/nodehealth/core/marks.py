@@ -20,6 +20,7 @@ class Marks(NamedTuple):
 
 
 NO_MARKS = Marks()
+_Pool = tuple[tuple[str, str], ...]
 
 
 def marks_on(node: Node) -> Marks:
@@ -35,6 +36,7 @@ def wanted_marks(store: Store, now: float) -> dict[str, Marks]:
     domains = [quarantine for quarantine in in_force if quarantine.domain]
     wanted: dict[str, Marks] = {}
     tainted: set[str] = set()
+    pools = _usable_by_pool(store) if settings.taint and in_force else {}
     for quarantine in in_force:
         node, record = store.nodes.named("", quarantine.name), store.node_health.named("", quarantine.name)
         faults = [fault for fault in record.status.faults if fault.basis is Basis.PROBE] if record else []
@@ -43,7 +45,7 @@ def wanted_marks(store: Store, now: float) -> dict[str, Marks]:
         if (
             settings.taint
             and any(f.scope.every_pod for f in faults)
-            and _has_usable_peer(node, tainted, store)
+            and _has_usable_peer(node, tainted, pools)
         ):
             tainted.add(node.name)
         conditions: tuple[str, ...] = ()
@@ -66,16 +68,30 @@ def _needs_repair(fault: Fault, status: Status, node: Node, store: Store, now: f
     return old_enough and (failing or bool(node.our_conditions))
 
 
-def _has_usable_peer(node: Node, tainted: set[str], store: Store) -> bool:
-    """Check that the node's pool, or the cluster if it has none, keeps a usable node without our taint."""
-    pool = {key: node.labels[key] for key in POOL_LABELS if key in node.labels}
+def _pool_of(node: Node) -> _Pool:
+    return tuple((key, node.labels[key]) for key in POOL_LABELS if key in node.labels)
+
+
+def _usable_by_pool(store: Store) -> dict[_Pool, list[Node]]:
+    """Return the nodes that take new pods, by pool. The pool with no labels holds all of them."""
+    pools: dict[_Pool, list[Node]] = {}
+    for node in store.nodes:
+        if node.ready and not (node.cordoned or node.deleting):
+            for pool in {_pool_of(node), ()}:
+                pools.setdefault(pool, []).append(node)
+    return pools
+
+
+def _has_usable_peer(node: Node, tainted: set[str], pools: dict[_Pool, list[Node]]) -> bool:
+    """Check that the node's pool, or the cluster if it has none, keeps a usable node without our taint.
+
+    A node with a taint that this one lacks, such as a control plane's, cannot take this one's pods.
+    """
     return any(
         other.name != node.name
         and other.name not in tainted
-        and other.ready
-        and not other.cordoned
-        and pool.items() <= other.labels.items()
-        for other in store.nodes
+        and all(taint.key == QUARANTINE_TAINT or taint in node.taints for taint in other.taints)
+        for other in pools.get(_pool_of(node), ())
     )
 
 
