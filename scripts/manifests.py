@@ -22,6 +22,7 @@ COMPONENTS = {
     "monitoring": ["monitoring.prometheusOperator=true", "monitoring.dashboard=true"],
     "no-webhooks": ["webhooks.enabled=false"],
     "node-label": ["rbac.labelNodes=true"],
+    "node-marks": ["rbac.markNodes=true"],
 }
 _BASE = ("namespace.yaml", "rbac.yaml", "probes.yaml", "operator.yaml", "webhooks.yaml")
 

@@ -38,6 +38,9 @@ certManager:
 rbac:
   # Allow patching nodes, which only a policy with `nodeMatch: Label` needs.
   labelNodes: false
+  # Allow patching nodes and their status, for `nodeHealth.taint` and `nodeHealth.nodeCondition`.
+  # Either role comes with a ValidatingAdmissionPolicy that confines it to Sidestep's own label, taint and conditions.
+  markNodes: false
   # Add Sidestep's namespaced kinds to the built-in view, edit and admin roles.
   tenantRoles: true
 

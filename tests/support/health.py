@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+from sidestep.model.names import NODE_CONDITIONS, QUARANTINE_TAINT
 from tests.support import build
 from tests.support.kube import Kube, eventually
 from tests.support.world import HOME, metric
@@ -85,6 +86,13 @@ def becomes(kube, name, state, reason=None, timeout=60):
 def quarantined(kube):
     records = kube.list("NodeHealth")
     return sorted(r["metadata"]["name"] for r in records if r.get("status", {}).get("state") == "Quarantined")
+
+
+def marks(kube, name):
+    node = kube.get("Node", name)
+    found = [t["key"] for t in node["spec"].get("taints", ())]
+    found += [c["type"] for c in node["status"]["conditions"] if c["status"] == "True"]
+    return set(found) & {QUARANTINE_TAINT, *NODE_CONDITIONS}
 
 
 def probe_pods(kube, namespace=HOME):

@@ -4,6 +4,9 @@ import subprocess
 
 from scripts.manifests import CHART, helm
 from sidestep.lab.cluster import start_lab
+from sidestep.model.node import Node
+from sidestep.model.policy import DEFAULTS
+from sidestep.nodehealth.core.probes import OS_LABEL, probe_pod, resource_probe
 from tests.support import build
 from tests.support.kube import Kube, eventually
 from tests.support.webhook import bundle
@@ -26,6 +29,19 @@ def set_bundle(kube):
     kube.patch("MutatingWebhookConfiguration", "sidestep", patch)
 
 
+def check_that_probes_are_admitted(kube):
+    """The namespace's `restricted` level admits them with no warning, and the webhooks skip it."""
+    for system in ("linux", "windows"):
+        node = Node(name="n0", labels={OS_LABEL: system})
+        metadata = {"name": "probe", "namespace": HOME, "labels": {}}
+        body = probe_pod(resource_probe("nvidia.com/gpu"), node, DEFAULTS, metadata, priority_class=True)
+        spec = kube.create(body, dryRun="All")["spec"]
+        assert (spec["priority"], spec["preemptionPolicy"], kube.warnings) == (-100, "Never", "")
+    for hook in kube.get("MutatingWebhookConfiguration", "sidestep")["webhooks"]:
+        (skipped,) = hook["namespaceSelector"]["matchExpressions"]
+        assert skipped["operator"] == "NotIn" and HOME in skipped["values"]
+
+
 def test_install_upgrade_and_removal_with_each_tool():
     with start_lab(crds=False) as lab:
         kube, kubectl = Kube(lab.kubeconfig), lab.plane.binaries / "kubectl"
@@ -44,6 +60,7 @@ def test_install_upgrade_and_removal_with_each_tool():
         eventually(
             lambda: "0 of 2 ready: Unschedulable" in sidestep("doctor", kubeconfig=lab.kubeconfig).stdout
         )
+        check_that_probes_are_admitted(kube)
         set_bundle(kube)
         tool(lab, kubectl, "apply", "-k", ROOT / "manifests")
         assert bundle(kube) == "ours"
@@ -55,7 +72,7 @@ def test_install_upgrade_and_removal_with_each_tool():
         eventually(lambda: len(kube.pods(namespace="elsewhere")) == 2)
         assert "0 of 2 ready" in sidestep("doctor", kubeconfig=lab.kubeconfig).stdout
         set_bundle(kube)
-        tool(lab, helm(), "upgrade", *release, "--set=replicas=3")
+        tool(lab, helm(), "upgrade", *release, "--set=replicas=3,rbac.labelNodes=true,rbac.markNodes=true")
         eventually(lambda: len(kube.pods(namespace="elsewhere")) == 3)
         assert bundle(kube) == "ours"
         kube.create(build.policy())

@@ -26,7 +26,11 @@ def from_kustomize(folder, **overlay):
 
 @pytest.mark.parametrize(
     "components",
-    [[], *([name] for name in manifests.COMPONENTS), ["cert-manager", "monitoring", "node-label"]],
+    [
+        [],
+        *([name] for name in manifests.COMPONENTS),
+        ["cert-manager", "monitoring", "node-label", "node-marks"],
+    ],
 )
 def test_kustomize_and_helm_install_the_same(tmp_path, components):
     built = from_kustomize(tmp_path, components=[f"manifests/components/{name}" for name in components])
@@ -50,7 +54,11 @@ def test_the_charts_webhooks_are_the_operators():
 
 
 def test_no_role_has_a_wildcard_and_each_right_is_documented():
-    rules = [rule for body in from_helm("rbac.labelNodes=true").values() for rule in body.get("rules", ())]
+    rules = [
+        rule
+        for body in from_helm("rbac.labelNodes=true", "rbac.markNodes=true").values()
+        for rule in body.get("rules", ())
+    ]
     assert "*" not in str(rules)
     page = (ROOT / "docs/rbac.md").read_text()
     assert {name for rule in rules for name in rule["resources"] if f"`{name}`" not in page} == set()
