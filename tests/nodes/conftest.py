@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -11,18 +12,12 @@ from tests.support.world import HOME, ROOT
 
 @pytest.fixture(scope="session")
 def cluster():
-    """The node `good`, with Sidestep installed on it by the one documented command."""
+    """The node `good`, with Sidestep installed on it by the one documented command, and `node-marks`."""
     with start_real_lab() as lab:
         lab.add_node("good", images=[Path(os.environ["TEST_IMAGE"])])
-        run(
-            [
-                lab.plane.binaries / "kubectl",
-                f"--kubeconfig={lab.kubeconfig}",
-                "apply",
-                "-k",
-                ROOT / "manifests",
-            ]
-        )
+        apply = [lab.plane.binaries / "kubectl", f"--kubeconfig={lab.kubeconfig}", "apply"]
+        run([*apply, "-k", ROOT / "manifests"])
+        run([*apply, "-f", ROOT / "manifests/components/node-marks/resources.yaml"])
         home = Kube(lab.kubeconfig, HOME)
 
         def ready():
@@ -40,7 +35,8 @@ def cluster():
 
 @pytest.fixture
 def kube(cluster):
-    yield Kube(cluster.kubeconfig)
+    yield (kube := Kube(cluster.kubeconfig))
+    print(*(json.dumps(record["status"]) for record in kube.list("NodeHealth")), sep="\n")
     logs = cluster.container_logs(HOME)
     print(logs[-8000:])
     assert "Traceback" not in logs and "is forbidden: User" not in logs

@@ -4,11 +4,38 @@ import json
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 from sidestep.lab.real_nodes import SLEEPER
+from sidestep.model.names import QUARANTINE_TAINT
 from tests.support import build
+from tests.support.health import becomes, marks, prefers, probe_pods, quarantined
 from tests.support.kube import eventually
 from tests.support.webhook import answered
 from tests.support.world import HOME, sidestep
+
+
+@pytest.fixture(scope="module")
+def bad_node(cluster):
+    """The node `bad`, which has one pod IP."""
+    cluster.add_node("bad", pod_ips=1)
+
+
+def set_policy(kube, **spec):
+    """Changes the policy `default`, and waits until the leader has seen that."""
+    if not kube.get("SidestepPolicy", "default"):
+        kube.create(build.policy())
+    generation = kube.patch("SidestepPolicy", "default", {"spec": spec})["metadata"]["generation"]
+
+    def conditions():
+        return kube.get("SidestepPolicy", "default").get("status", {}).get("conditions", ())
+
+    eventually(lambda: any(c["observedGeneration"] == generation for c in conditions()))
+
+
+def sleeper(name, annotations=None, **spec):
+    containers = [{"name": "app", "image": SLEEPER}]
+    return build.pod(name, annotations, containers=containers, terminationGracePeriodSeconds=1, **spec)
 
 
 def sleepers(name, replicas):
@@ -66,8 +93,9 @@ def test_a_rolling_restart_leaves_no_request_unanswered(kube):
     eventually(replaced, 180)
 
 
-def test_a_deployment_is_rescued_from_a_node_that_is_out_of_pod_ips(cluster, kube):
-    cluster.add_node("bad", pod_ips=1)
+def test_a_deployment_is_rescued_from_a_node_that_is_out_of_pod_ips(bad_node, kube):
+    """With no probes, the workload finds the node with its own pods."""
+    set_policy(kube, nodeHealth={"mode": "Disabled"})
     kube.create(sleepers("web", 6))
     eventually(
         lambda: any(
@@ -76,7 +104,7 @@ def test_a_deployment_is_rescued_from_a_node_that_is_out_of_pod_ips(cluster, kub
     )
     assert len(kube.pods("web", "Running")) < 6
 
-    kube.create(build.policy(stuckAfter="5s"))
+    set_policy(kube, stuckAfter="5s")
     eventually(lambda: len(kube.pods("web", "Running")) == 6, 120)
     assert sorted(pod["spec"]["nodeName"] for pod in kube.pods("web")) == ["bad", *["good"] * 5]
     steered = [
@@ -85,6 +113,36 @@ def test_a_deployment_is_rescued_from_a_node_that_is_out_of_pod_ips(cluster, kub
     assert steered
     (detour,) = kube.list("Detour")
     assert [node["name"] for node in detour["status"]["nodes"]] == ["bad"]
+
+
+def test_a_node_that_is_out_of_pod_ips_is_quarantined_and_released(bad_node, kube):
+    kube.delete("Deployment")
+    set_policy(kube, stuckAfter=None, nodeHealth={"mode": "Enforce"})
+    eventually(lambda: not kube.list("Pod"))
+    likes_bad = prefers("kubernetes.io/hostname", "bad")
+
+    def runs_on(name):
+        return eventually(lambda: kube.pods(name, "Running"))[0]["spec"]["nodeName"]
+
+    kube.create(sleeper("holder", affinity=likes_bad))
+    assert runs_on("holder") == "bad"
+    kube.create(sleeper("accuser", affinity=likes_bad))
+    status = becomes(kube, "bad", "Quarantined", "FailedCreatePodSandBox", 60)
+    assert "no IP addresses available" in status["message"]
+    assert [fault["controls"] for fault in status["faults"]] == [["good"]]
+    assert quarantined(kube) == ["bad"]
+    kube.create(sleeper("steered", build.STEER, affinity=likes_bad))
+    assert runs_on("steered") == "good"
+    set_policy(kube, nodeHealth={"taint": True, "nodeCondition": True, "repairAfter": "1s"})
+    eventually(lambda: marks(kube, "bad") == {QUARANTINE_TAINT, "CannotStartPods"})
+
+    for name in ("accuser", "holder"):
+        kube.delete("Pod", name)
+    becomes(kube, "bad", "Healthy", "Released", 180)
+    eventually(lambda: not probe_pods(kube) and not marks(kube, "bad"))
+    # The node's only address is free, so no probe has kept it.
+    kube.create(sleeper("after", build.STEER, affinity=likes_bad))
+    assert runs_on("after") == "bad"
 
 
 def test_pods_start_with_every_replica_down(kube):
