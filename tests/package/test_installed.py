@@ -15,6 +15,23 @@ def run(*command, cwd):
     return result.stdout
 
 
+def check_jobs(demo):
+    shown = demo()
+    rows = re.findall(r"^(\w[\w ]+?) +(\d+)/(\d+) +(\d+)", shown, re.MULTILINE)
+    assert all(int(running) + int(lost) == int(jobs) for _, running, jobs, lost in rows), shown
+    failed = {title: int(lost) for title, _, _, lost in rows}
+    assert failed["after the repair"] == 0 < failed["with Sidestep"] <= 4, shown
+    assert failed["without Sidestep"] > 10, shown
+    assert re.search(r"more Jobs, [1-9] run on node-3", shown), shown
+
+
+def check_deployment(demo):
+    shown = demo("--deployment")
+    without = re.search(r"^without Sidestep +\d+/30 +(\d+)", shown, re.MULTILINE)
+    helped = re.search(r"^with Sidestep +30/30 +(\d+)", shown, re.MULTILINE)
+    assert int(helped[1]) <= 10 < int(without[1]), shown
+
+
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
     [wheel] = tmp_path.glob("*.whl")
@@ -22,7 +39,8 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     programs = tmp_path / "venv/bin"
     # Older pips refuse a git URL without a host.
     git_url = f"git+{ROOT.as_uri()}".replace("file://", "file://localhost")
-    for source, program in ((wheel.as_uri(), "sidestep"), (git_url, "kubectl-sidestep")):
+    installs = ((wheel.as_uri(), "sidestep", check_jobs), (git_url, "kubectl-sidestep", check_deployment))
+    for source, program, check in installs:
         run(
             programs / "pip",
             "install",
@@ -31,8 +49,5 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
             f"sidestep[lab] @ {source}",
             cwd=tmp_path,
         )
-        shown = run(programs / program, "demo", cwd=tmp_path)
-        without = re.search(r"^without Sidestep +\d+/30 +(\d+)", shown, re.MULTILINE)
-        helped = re.search(r"^with Sidestep +30/30 +(\d+)", shown, re.MULTILINE)
-        assert int(helped[1]) <= 10 < int(without[1]), shown
+        check(lambda *flags, program=program: run(programs / program, "demo", *flags, cwd=tmp_path))
         run(programs / "pip", "uninstall", "-y", "sidestep", cwd=tmp_path)

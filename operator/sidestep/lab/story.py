@@ -1,4 +1,4 @@
-"""The scenario of `sidestep demo`: one Deployment on a cluster with one bad node."""
+"""The scenario of `sidestep demo --deployment`: one Deployment on a cluster with one bad node."""
 
 import time
 from collections import Counter

@@ -1,5 +1,7 @@
 """`sidestep demo` runs the demo's scenario on a lab, and shows its progress."""
 
+from collections.abc import Iterator
+
 import click
 from rich.console import Console
 from rich.live import Live
@@ -7,15 +9,65 @@ from rich.table import Table
 from rich.text import Text
 
 from sidestep.cli.output import console, print_table, say
-from sidestep.lab import faults, story
+from sidestep.lab import faults, job_story, story
 from sidestep.lab.cluster import start_lab, webhook_flag
+from sidestep.model import names
 from sidestep.model.errors import SidestepError
+from sidestep.model.nodehealth import Result, State
 
 
 @click.command("demo")
-def command() -> None:
-    """Show one Deployment on a broken local cluster, without and then with Sidestep."""
+@click.option("--deployment", is_flag=True, help="Show one Deployment of 30 replicas in place of the Jobs.")
+def command(*, deployment: bool = False) -> None:
+    """Show one-pod Jobs on a broken local cluster, without and with Sidestep, and then the repair."""
     say("Starting a real Kubernetes control plane on loopback, with simulated kubelets.")
+    if deployment:
+        _show_deployment()
+    else:
+        _show_jobs()
+
+
+def _show_jobs() -> None:
+    count, bad, results = job_story.JOBS, story.BAD_NODE, {}
+    with start_lab() as lab:
+        story.set_stage(lab)
+        say(f"{len(story.NODES)} nodes are Ready, but {bad} {faults.FAULTS['reject'].summary}.")
+        say("")
+        say(f"{count} Jobs arrive, each with one pod and no retry. Without Sidestep:")
+        first = job_story.JobStream(lab, "without", count, opted_in=False)
+        results["without Sidestep"] = count, _show(first.play(), count, console())
+        first.remove()
+
+        lab.start_operator(webhook_flag())
+        story.await_webhook(lab)
+        say("")
+        say(f"The same with Sidestep, in a namespace annotated {names.STEERING}=enforce:")
+        second = job_story.JobStream(lab, "with", count, opted_in=True)
+        results["with Sidestep"] = count, _show(second.play(), count, console())
+        status = job_story.await_state(lab, State.QUARANTINED)
+        incident, controls = status.incidents[0], " and ".join(sorted(status.faults[0].controls))
+        failed = sum(run.result is Result.FAILED for run in status.probes)
+        delay = incident.since - incident.first_failure
+        say(f"  {bad} was quarantined {delay:.1f} s after its first failure.")
+        say(f"  Sidestep's own probe has failed there {failed} times, and passed on {controls}.")
+
+        say("")
+        say(f"{bad} is repaired and rebooted. Nobody tells Sidestep.")
+        say(f"  Its probes pass, and it is released after {job_story.repair(lab):.1f} s.")
+        more = job_story.JOBS_AFTER_REPAIR
+        *_, after = job_story.JobStream(lab, "after", more, opted_in=True).play()
+        results["after the repair"] = more, after
+        say(f"  Of {more} more Jobs, {after.running[bad]} run on {bad}.")
+    say("")
+    print_table(
+        ["", "JOBS RUNNING", "JOBS FAILED"],
+        [[title, f"{s.total_running}/{jobs}", str(s.total_failed)] for title, (jobs, s) in results.items()],
+    )
+    if results["with Sidestep"][1].total_running <= results["without Sidestep"][1].total_running:
+        raise SidestepError("no more Jobs ran with Sidestep than without")
+
+
+def _show_deployment() -> None:
     with start_lab() as lab:
         story.set_stage(lab)
         lab.start_operator(webhook_flag())
@@ -26,7 +78,7 @@ def command() -> None:
             annotation = "sidestep.dev/steering: enforce" if opted_in else "no annotation"
             say("")
             say(f"A Deployment of {story.REPLICAS} replicas, {title} ({annotation}):")
-            results[title] = _show(story.Act(lab, opted_in=opted_in), console())
+            results[title] = _show(story.Act(lab, opted_in=opted_in).play(), story.REPLICAS, console())
         for line in story.remembered(lab):
             say(f"  {line}")
     say("")
@@ -45,25 +97,31 @@ def _time(scene: story.Scene) -> str:
     return f"{scene.seconds:.1f} s" if scene.recovered else f"gave up after {scene.seconds:.0f} s"
 
 
-def _show(act: story.Act, out: Console) -> story.Scene:
+def _show(scenes: Iterator[story.Scene], wanted: int, out: Console) -> story.Scene:
     scene, told = story.Scene(), 0.0
     if out.is_terminal:
         with Live(console=out, auto_refresh=False) as live:
-            for scene in act.play():
-                live.update(_picture(scene), refresh=True)
+            for scene in scenes:
+                live.update(_picture(scene, wanted), refresh=True)
         return scene
-    for scene in act.play():
-        if scene.seconds >= told + 3 or scene.recovered:
+    for scene in scenes:
+        if scene.seconds >= told + 5:
             told = scene.seconds
-            say(f"  {scene.seconds:4.1f} s: {scene.total_running} running, {scene.total_failed} failed")
+            _tell(scene)
+    if scene.seconds > told:
+        _tell(scene)
     return scene
 
 
-def _picture(scene: story.Scene) -> Table:
+def _tell(scene: story.Scene) -> None:
+    say(f"  {scene.seconds:4.1f} s: {scene.total_running} running, {scene.total_failed} failed")
+
+
+def _picture(scene: story.Scene, wanted: int) -> Table:
     grid = Table.grid(padding=(0, 1))
     for node in story.NODES:
         failed = scene.failed[node]
         marks = Text("o" * scene.running[node], "green") + Text("x" * min(failed, 40), "red")
         grid.add_row(f"  {node}", marks + Text(f" {failed} failed" if failed else "", "red"))
-    grid.add_row(f"  {scene.seconds:.1f} s", f"{scene.total_running} of {story.REPLICAS} running")
+    grid.add_row(f"  {scene.seconds:.1f} s", f"{scene.total_running} of {wanted} running")
     return grid

@@ -1,0 +1,83 @@
+"""The scenario of `sidestep demo`: one-pod Jobs on a cluster with one bad node, which is then repaired."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from sidestep.kube.resources import NAMESPACES, PODS
+from sidestep.lab.cluster import Lab
+from sidestep.lab.story import BAD_NODE, Scene, deployment
+from sidestep.model import names
+from sidestep.model.nodehealth import State, Status, parse_node_health
+
+JOBS = 30
+JOBS_PER_SECOND = 2
+JOBS_AFTER_REPAIR = 4
+_PATIENCE = 30.0
+_HEALTH = f"/apis/{names.API_VERSION}/nodehealths/{BAD_NODE}"
+
+
+class JobStream:
+    """Jobs that have one pod and no retry, in a namespace of their own. Those that start keep running."""
+
+    def __init__(self, lab: Lab, namespace: str, count: int, *, opted_in: bool) -> None:
+        self._lab = lab
+        self._namespace = namespace
+        self._count = count
+        self._opted_in = opted_in
+        self._jobs = f"/apis/batch/v1/namespaces/{namespace}/jobs"
+
+    def play(self) -> Iterator[Scene]:
+        """Create the Jobs at a steady rate, and yield counts until each one's pod runs or has failed."""
+        api = self._lab.api
+        annotations = {names.STEERING: "enforce"} if self._opted_in else {}
+        api.create(NAMESPACES, {"metadata": {"name": self._namespace, "annotations": annotations}})
+        account = f"/api/v1/namespaces/{self._namespace}/serviceaccounts/default"
+        self._lab.processes.wait_for(lambda: api.answers(account), "the namespace")
+        started, created, scene = time.monotonic(), 0, Scene()
+        limit = self._count / JOBS_PER_SECOND + _PATIENCE
+        while scene.total_running + scene.total_failed < self._count and scene.seconds < limit:
+            if created < self._count:
+                self._create(f"job-{created}")
+                created += 1
+            time.sleep(1 / JOBS_PER_SECOND)
+            scene = Scene(time.monotonic() - started, self._by_node("Running"), self._by_node("Failed"))
+            yield scene
+
+    def remove(self) -> None:
+        """Delete the Jobs and their pods, so that the next run finds empty nodes and no evidence."""
+        api, pods = self._lab.api, PODS.path(self._namespace)
+        api.request("DELETE", self._jobs, {"propagationPolicy": "Background"})
+        api.request("DELETE", pods, {"gracePeriodSeconds": 0})
+        self._lab.processes.wait_for(lambda: not api.request("GET", pods)["items"], "the first Jobs to go")
+
+    def _create(self, name: str) -> None:
+        template = deployment(self._namespace, {}, name=name)["spec"]["template"]
+        template["spec"]["restartPolicy"] = "Never"
+        job = {"metadata": {"name": name}, "spec": {"backoffLimit": 0, "template": template}}
+        self._lab.api.request("POST", self._jobs, job)
+
+    def _by_node(self, phase: str) -> Counter[str]:
+        path = f"{PODS.path(self._namespace)}?fieldSelector=status.phase={phase}"
+        return Counter(pod["spec"]["nodeName"] for pod in self._lab.api.request("GET", path)["items"])
+
+
+def await_state(lab: Lab, state: State) -> Status:
+    """Wait until the bad node's NodeHealth is in this state, and return its status."""
+
+    def status() -> Status:
+        return parse_node_health(lab.api.request("GET", _HEALTH)).status
+
+    lab.processes.wait_for(
+        lambda: lab.api.answers(_HEALTH) and status().state is state, f"{BAD_NODE} to be {state}"
+    )
+    return status()
+
+
+def repair(lab: Lab) -> float:
+    """Mend and reboot the bad node. Return the seconds that Sidestep then took to release it."""
+    lab.mend_node(BAD_NODE)
+    lab.reboot_node(BAD_NODE)
+    repaired = time.monotonic()
+    await_state(lab, State.HEALTHY)
+    return time.monotonic() - repaired
