@@ -140,7 +140,7 @@ def test_a_node_that_is_out_of_pod_ips_is_quarantined_and_released(bad_node, kub
         kube.delete("Pod", name)
     becomes(kube, "bad", "Healthy", "Released", 180)
     eventually(lambda: not probe_pods(kube) and not marks(kube, "bad"))
-    # The node's only address is free, so no probe has kept it.
+    # The last probe gives the node's only address back within moments, and the kubelet retries until then.
     kube.create(sleeper("after", build.STEER, affinity=likes_bad))
     assert runs_on("after") == "bad"
 
