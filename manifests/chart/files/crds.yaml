@@ -891,6 +891,24 @@ spec:
                       x-kubernetes-validations:
                       - {rule: 'self.matches(''^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'')', message: 'must
                           be a duration such as 90s, 3m or 1h30m'}
+              groupBy:
+                type: array
+                maxItems: 8
+                description: Labels that make pods one workload across runs. Tried in order, before those of the
+                  known tools. sidestep.dev/group wins, as does an owner that outlives a run.
+                items:
+                  type: object
+                  required: [name, labels]
+                  properties:
+                    name: {type: string, maxLength: 63, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$', description: The
+                        first part of the group's name. The labels' values follow it.}
+                    labels:
+                      type: array
+                      minItems: 1
+                      maxItems: 4
+                      items: {type: string, maxLength: 317, pattern: '^([a-z0-9.-]+/)?[A-Za-z0-9_.-]+$'}
+                      description: The keys of pod labels that stay the same across runs. A pod must have all of
+                        them.
               nodeMatch:
                 type: string
                 enum: [Hostname, Label]

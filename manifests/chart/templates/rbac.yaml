@@ -18,8 +18,8 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   - {apiGroups: [""], resources: [replicationcontrollers, podtemplates], verbs: [get]}
-  - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get]}
-  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get, watch]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, watch]}
   - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications, scheduledsparkapplications], verbs: [get]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}

@@ -7,6 +7,10 @@ from sidestep.model.record import Json, Ref
 from sidestep.model.version import NEWEST, Version, parse_version
 
 
+class UnknownKind(SidestepError):
+    """The cluster serves no kind of that name."""
+
+
 async def server_version(client: Client) -> Version:
     """Return the API server's Kubernetes version, or NEWEST if a proxy or RBAC hides `/version`."""
     try:
@@ -36,7 +40,7 @@ async def find_resource(client: Client, typed: str) -> Resource:
             known = (entry["name"], entry["kind"].lower(), *(entry.get("shortNames") or ()))
             if "/" not in entry["name"] and word in known:
                 return Resource(own_group, version, entry["name"], entry["kind"], entry["namespaced"])
-    raise SidestepError(f"the cluster has no kind {typed!r}")
+    raise UnknownKind(f"the cluster has no kind {typed!r}")
 
 
 async def find_object(client: Client, resource: Resource, namespace: str, name: str) -> tuple[Ref, Json]:

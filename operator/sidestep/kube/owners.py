@@ -61,7 +61,7 @@ class Owners:
             task.exception()  # Its callers report it, if any are left.
 
     async def _read(self, namespace: str, ref: Ref) -> Owner:
-        started, body = self._clock.monotonic(), None
+        started, body, resource, forbidden = self._clock.monotonic(), None, None, ""
         try:
             if resource := await self._client.find(ref.api_version, ref.kind):
                 body = await self._client.get(
@@ -70,7 +70,11 @@ class Owners:
         except ApiError as error:
             if error.status not in (400, 403, 405):
                 raise
+            if resource and error.status == 403:
+                forbidden = resource.plural
         same = body is not None and body["metadata"].get("uid") == ref.uid
-        owner = parse_owner(ref, body) if body and same else Owner(ref=ref, readable=False)
+        owner = (
+            parse_owner(ref, body) if body and same else Owner(ref=ref, readable=False, forbidden=forbidden)
+        )
         self._known[namespace, ref] = (started, owner)
         return owner

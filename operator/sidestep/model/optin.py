@@ -24,10 +24,11 @@ Source = tuple[str, Labels]
 
 
 class EventReason(StrEnum):
-    """The reasons of the events about annotations that could not be followed."""
+    """The reasons of the events about annotations that could not be read or followed."""
 
     INVALID_ANNOTATION = "InvalidAnnotation"
     POLICY_NOT_USABLE = "PolicyNotUsable"
+    OWNER_NOT_READABLE = "OwnerNotReadable"
 
 
 class OptIn(msgspec.Struct, frozen=True, kw_only=True):

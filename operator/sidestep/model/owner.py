@@ -1,10 +1,13 @@
 """What Sidestep keeps of a pod's owners, such as its ReplicaSet and Deployment."""
 
 import re
+from collections.abc import Iterable
 
 import msgspec
 
+from sidestep.model.pod_loss import Effect, parse_effect, rule_for
 from sidestep.model.record import Json, Labels, Ref, controller_of, our_annotations
+from sidestep.model.tools import tool_group
 
 
 class JobBudget(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +39,12 @@ class Owner(msgspec.Struct, frozen=True, kw_only=True):
     # Changes when its pod template does.
     template: str = ""
     job: JobBudget | None = None
+    # If reading it was forbidden, the plural name of its resource. It is empty for one that is gone.
+    forbidden: str = ""
+    # The name that a known tool's labels give it, as on an Argo Workflow.
+    tool_group: str = ""
+    # What it does when it loses a pod, for the kinds in `pod_loss.RULES`.
+    on_pod_loss: Effect | None = None
 
 
 # A pod's controller first, its workload last.
@@ -44,7 +53,7 @@ Chain = tuple[Owner, ...]
 
 def needs_body(ref: Ref) -> bool:
     """Check whether `parse_owner` needs more than the metadata of this kind."""
-    return ref.is_a("batch", "Job") or ref.is_a("apps", "StatefulSet")
+    return ref.is_a("batch", "Job") or ref.is_a("apps", "StatefulSet") or rule_for(ref) is not None
 
 
 def parse_owner(ref: Ref, body: Json) -> Owner:
@@ -57,6 +66,8 @@ def parse_owner(ref: Ref, body: Json) -> Owner:
         deleting=bool(meta.get("deletionTimestamp")),
         template=str(status.get("updateRevision") or revision or meta.get("generation", ""))[:128],
         job=_budget(body["spec"], status) if ref.is_a("batch", "Job") else None,
+        tool_group=tool_group(meta),
+        on_pod_loss=parse_effect(ref, body),
     )
 
 
@@ -87,6 +98,23 @@ def count_indexes(text: str) -> int:
     """Count the indexes in a Job's list, such as the four in "1,3-5"."""
     spans = re.findall(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", text)
     return sum(int(last or first) - int(first) + 1 for first, last in spans)
+
+
+def read_rule(group: str, plural: str) -> str:
+    """Return the RBAC rule that allows reading one kind of owner, as a line of YAML."""
+    return f'{{apiGroups: ["{group}"], resources: [{plural}], verbs: [get]}}'
+
+
+def how_to_allow(rules: Iterable[str]) -> str:
+    """Return the advice to give the operator these RBAC rules."""
+    label = 'sidestep.dev/aggregate-to-owners: "true"'
+    return f"add {' and '.join(rules)} to a ClusterRole with the label {label}"
+
+
+def not_readable(ref: Ref, plural: str) -> str:
+    """Return the warning that the operator is forbidden to read this owner."""
+    advice = how_to_allow([read_rule(ref.group, plural)])
+    return f"Sidestep may not read {ref}, so its annotations and owners are not seen; {advice}"
 
 
 def speaking(chain: Chain) -> Chain:

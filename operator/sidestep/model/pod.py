@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from sidestep.model import names
+from sidestep.model import kueue, names
 from sidestep.model.containers import Trouble, first_start, parse_trouble, troubles_of
 from sidestep.model.exclusions import Exclusions, parse_exclusions
 from sidestep.model.placement import Placement, parse_placement
@@ -24,13 +24,8 @@ from sidestep.model.record import (
 )
 from sidestep.model.requests import Resources, pod_requests
 from sidestep.model.times import parse_time
+from sidestep.model.tools import tool_group
 from sidestep.model.version import NEWEST, Version
-
-_KUEUE_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
-_KUEUE_TOPOLOGY_MARKS = frozenset(
-    f"kueue.x-k8s.io/podset-{kind}-topology"
-    for kind in ("required", "preferred", "unconstrained", "slice-required")
-)
 
 
 class PodClaim(msgspec.Struct, frozen=True, gc=False):
@@ -85,6 +80,8 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     inline_csi_drivers: tuple[str, ...] = ()
     # Its images without their tags, by which one-off Jobs are known to run the same program.
     program: str = ""
+    # The name that a known tool's labels give it, such as "airflow/sales/load".
+    tool_group: str = ""
 
     @property
     def finished(self) -> bool:
@@ -132,12 +129,13 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         **identity(body),
         labels=shared(meta.get("labels")),
         annotations=annotations,
+        tool_group=tool_group(meta),
         controller=controller,
         images="" if controller else _images(spec),
         created_at=created_at,
         deleted_at=parse_time(meta.get("deletionTimestamp")),
         node=sys.intern(spec.get("nodeName") or ""),
-        exempt=_exemption(meta, controller, gates),
+        exempt=_exemption(meta, controller),
         gates=gates,
         placement=parse_placement(spec, annotations.get(names.EXCLUSIONS)),
         requests=_requests(spec, status, version),
@@ -187,7 +185,7 @@ def _shared_requests(items: tuple[tuple[str, int], ...]) -> Resources:
     return dict(items)
 
 
-def _exemption(meta: Json, controller: Ref | None, gates: tuple[str, ...]) -> str:
+def _exemption(meta: Json, controller: Ref | None) -> str:
     annotations = meta.get("annotations") or {}
     if controller and controller.kind == "DaemonSet":
         return "it belongs to a DaemonSet"
@@ -195,11 +193,7 @@ def _exemption(meta: Json, controller: Ref | None, gates: tuple[str, ...]) -> st
         return "it is a mirror pod"
     if names.PROBE_LABEL in (meta.get("labels") or ()):
         return "it is one of Sidestep's probes"
-    if (
-        _KUEUE_TOPOLOGY_GATE in gates
-        or "kueue.x-k8s.io/tas" in (meta.get("labels") or ())
-        or not _KUEUE_TOPOLOGY_MARKS.isdisjoint(annotations)
-    ):
+    if kueue.placed_by_topology(meta):
         return "Kueue's topology-aware scheduling places it"
     # A binding leaves no field manager, so a manager of nodeName means that it came with the pod.
     for entry in meta.get("managedFields") or ():

@@ -13,6 +13,7 @@ from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.record import Json, Record, Ref, identity
 from sidestep.model.selectors import Requirement, parse_label_selector
 from sidestep.model.times import parse_duration
+from sidestep.model.tools import GroupRule, parse_group_by
 from sidestep.model.workload_kinds import Kinds, parse_kinds
 
 DEFAULT = "default"
@@ -60,6 +61,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     # Whether pods that start and then fail are acted on, or only reported.
     crashes: Mode = Mode.OBSERVE
     hung_after: float = 900.0
+    # Labels that join pods into one workload, tried before those of the known tools.
+    group_by: tuple[GroupRule, ...] = ()
 
 
 DEFAULTS = Settings()
@@ -142,6 +145,7 @@ def parse_settings(spec: Json) -> Settings:
         node_health=parse_health_settings(spec.get("nodeHealth") or {}),
         crashes=_mode({"mode": spec.get("crashes", "Observe")}),
         hung_after=_duration(spec, "hungAfter", DEFAULTS.hung_after),
+        group_by=parse_group_by(spec.get("groupBy")),
     )
 
 

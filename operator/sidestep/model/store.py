@@ -12,13 +12,15 @@ from sidestep.model.detour import Detour
 from sidestep.model.device_class import DeviceClass
 from sidestep.model.device_slice import DeviceSlice, DeviceTaintRule
 from sidestep.model.event import PodEvent
+from sidestep.model.group_index import GroupIndex
 from sidestep.model.modes import Mode
-from sidestep.model.names import HOSTNAME_LABEL, WORKLOAD_GROUP
+from sidestep.model.names import HOSTNAME_LABEL
 from sidestep.model.namespace import Namespace
 from sidestep.model.node import Node
 from sidestep.model.nodehealth import NodeHealth, State
 from sidestep.model.outages import Outages
 from sidestep.model.pod import Pod
+from sidestep.model.pod_loss import group_keys
 from sidestep.model.policy import DEFAULT, DEFAULTS, Policy, Settings
 from sidestep.model.quantity import ONE
 from sidestep.model.record import Record
@@ -67,8 +69,10 @@ class Store:
         # Finished pods hold nothing, so the indexes by node and by volume claim leave them out.
         self.pods_on_node = self.pods.index(lambda p: (p.node,) if p.node and not p.finished else ())
         self.pods_by_controller = self.pods.index(lambda p: (p.controller.uid,) if p.controller else ())
-        self.pods_by_group = self.pods.index(
-            lambda p: ((p.namespace, group.strip()),) if (group := p.annotations.get(WORKLOAD_GROUP)) else ()
+        self.pods_by_group = GroupIndex(self.pods, self.policies)
+        # The pods that have started, by the group that they would restart with.
+        self.started_pods_by_label = self.pods.index(
+            lambda p: group_keys(p.namespace, p.labels) if p.started_at else ()
         )
         self.pods_by_volume_claim = self.pods.index(
             lambda p: () if p.finished else [(p.namespace, name) for name in p.volume_claims]

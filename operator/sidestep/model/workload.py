@@ -11,6 +11,7 @@ from sidestep.model.pod import Pod
 from sidestep.model.policy import Settings
 from sidestep.model.record import Ref, clip
 from sidestep.model.store import Store
+from sidestep.model.tools import names_by, outranks
 
 _GATE_OPTS_IN = (f"the gate {names.STEER_GATE}", {names.STEERING: "enforce"})
 
@@ -61,15 +62,23 @@ def subject_of(pod: Pod, chain: Chain, store: Store, now: float) -> PodWorkload:
     sources = sources_of([("the pod", pod.annotations)], chain, pod.namespace, store)
     if came_gated(pod):
         sources.append(_GATE_OPTS_IN)
-    _, group = first(sources, names.WORKLOAD_GROUP) or ("", "")
+    chosen = opt_in(names.STEERING, sources, pod.namespace, store, now)
+    # An empty annotation wins too, and so turns off grouping by labels.
+    _, group = first(sources, names.WORKLOAD_GROUP) or ("", _group_by_labels(pod, chain, chosen.settings))
     top = chain[-1].ref if chain else pod.ref
     return PodWorkload(
         workload=group_ref(group) if group.strip() else top,
         chain=chain,
-        opt_in=opt_in(names.STEERING, sources, pod.namespace, store, now),
+        opt_in=chosen,
     )
 
 
+def _group_by_labels(pod: Pod, chain: Chain, settings: Settings) -> str:
+    """Return the name that the policy's `groupBy` or a known tool's labels give the pod, or ""."""
+    found = (*names_by(settings.group_by, pod.labels), pod.tool_group, *(o.tool_group for o in chain))
+    return next((name for name in found if name and not (chain and outranks(chain[-1].ref, name))), "")
+
+
 def group_ref(name: str) -> Ref:
-    """Return the reference that stands for the pods with this `sidestep.dev/group` annotation."""
+    """Return the reference that stands for the pods of this group, such as `ci` or `airflow/sales/load`."""
     return Ref(names.API_VERSION, GROUP_KIND, clip(name.strip(), 253))

@@ -54,7 +54,12 @@ async def members_of(
     subjects: dict[object, PodWorkload] = {}
     found = []
     for pod in list(pods):
-        key = (pod.controller or pod.uid, id(pod.annotations), came_gated(pod))
+        key = (
+            pod.controller or pod.uid,
+            id(pod.annotations),
+            came_gated(pod),
+            store.pods_by_group.names_of(pod),
+        )
         if key not in subjects:
             # A finished pod's owners, such as a CronJob's old Jobs, are not worth reading anew.
             age = ANY_AGE if pod.phase == "Succeeded" else max_age

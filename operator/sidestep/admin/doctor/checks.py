@@ -2,7 +2,7 @@
 
 import contextlib
 
-from sidestep.admin.doctor import admission, node_health, operator, settings
+from sidestep.admin.doctor import admission, node_health, operator, owners, settings
 from sidestep.admin.doctor.finding import Check, Finding, Site, warning
 from sidestep.kube import webhooks
 from sidestep.kube.client import ApiError
@@ -13,6 +13,7 @@ _CHECKS: dict[str, Check] = {
     "replicas": operator.replicas,
     "leader": operator.leader,
     "rights": operator.rights,
+    "owners": owners.readable,
     "webhooks": admission.configurations,
     "certificate": admission.certificate,
     "admission": admission.reached,

@@ -14,6 +14,7 @@ from sidestep.model.detour import Detour, detour_status, parse_detour
 from sidestep.model.errors import SidestepError
 from sidestep.model.names import GROUP
 from sidestep.model.record import some
+from sidestep.model.tools import display_name
 from sidestep.steering.commands.release import Release, release
 from sidestep.steering.commands.targets import find_target, sample_of
 from sidestep.steering.reader import WorkloadReader
@@ -52,7 +53,9 @@ async def command(
     if ref:
         reader = WorkloadReader(client, here)
         sample = await sample_of(ref, await reader.members(), reader)
-        detours = [reader.detour(sample.subject.workload)]
+        # Its top owner has a Detour of its own if that was stored before the pod was grouped.
+        workloads = [sample.subject.workload, *(owner.ref for owner in sample.subject.chain[-1:])]
+        detours = list({d.name: d for d in map(reader.detour, workloads)}.values())
     else:
         assert node
         node = node.removeprefix("node/")
@@ -66,7 +69,8 @@ async def command(
         try:
             if await _clear(client, detour.namespace, detour.name, node):
                 cleared = True
-                say(f"Cleared {f'{node} for ' if node else ''}{detour.namespace}/{detour.workload}.")
+                whose = f"{detour.namespace}/{display_name(detour.workload)}"
+                say(f"Cleared {f'{node} for ' if node else ''}{whose}.")
         except _PatchForbidden:
             forbidden.append(detour)
     # Where nothing else was done, the first refusal is the error.

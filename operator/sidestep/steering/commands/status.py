@@ -18,6 +18,7 @@ from sidestep.model.detour import Detour
 from sidestep.model.nodehealth import State
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration
+from sidestep.model.tools import display_name
 from sidestep.steering.core.explain import mode_now
 from sidestep.steering.core.explain_health import status_note
 from sidestep.steering.core.reasons import ConditionType
@@ -74,7 +75,13 @@ def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -
     headers = ["NAMESPACE", "WORKLOAD", "MODE", "NODE", "FAILURES", "ENDS IN", "REASON", "REPEATS", "MESSAGE"]
     rows = [
         [
-            *(detour.namespace, str(detour.workload), detour.mode, record.name, str(record.failures)),
+            *(
+                detour.namespace,
+                display_name(detour.workload),
+                detour.mode,
+                record.name,
+                str(record.failures),
+            ),
             *(format_duration(record.expires_at - now), record.reason, str(record.repeats), record.message),
         ]
         for detour in detours
@@ -91,7 +98,7 @@ def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -
 def _print_narrow(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
     """Print a list for a narrow terminal, where a table would break names that users need to copy."""
     for detour in detours:
-        say(f"{f'{detour.namespace}/' if namespaces else ''}{detour.workload} ({detour.mode})")
+        say(f"{f'{detour.namespace}/' if namespaces else ''}{display_name(detour.workload)} ({detour.mode})")
         for record in detour.avoided(now):
             left = format_duration(record.expires_at - now)
             line = f"{record.name}: {record.failures} failed, ends in {left}, {record.reason}"
@@ -120,7 +127,7 @@ def _suspect_notes(reader: WorkloadReader, listed: list[Detour], now: float) -> 
 def _notes(store: Store, detours: list[Detour], now: float) -> list[str]:
     """Return the other notes under the table: blocked evictions, back-offs and a pause."""
     notes = [
-        f"{detour.namespace}/{detour.workload}: {condition.message}"
+        f"{detour.namespace}/{display_name(detour.workload)}: {condition.message}"
         for detour in detours
         for condition in detour.conditions
         if condition.type != ConditionType.STEERING and condition.status == "True"

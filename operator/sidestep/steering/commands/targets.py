@@ -3,17 +3,18 @@
 import click
 
 from sidestep.kube.client import Client
-from sidestep.kube.discovery import find_object, find_resource
+from sidestep.kube.discovery import UnknownKind, find_object, find_resource
 from sidestep.model.detour import parse_detour
 from sidestep.model.errors import SidestepError
 from sidestep.model.record import Ref
+from sidestep.model.tools import TOOL_NAMES
 from sidestep.model.workload import group_ref
 from sidestep.steering.core.snapshot import Member
 from sidestep.steering.reader import WorkloadReader
 
 
 async def find_target(client: Client, words: tuple[str, ...], namespace: str) -> Ref:
-    """Return the object that KIND/NAME or KIND NAME names. For a Detour, return its workload."""
+    """Return the object or tool's group that KIND/NAME or KIND NAME names. For a Detour, its workload."""
     kind, _, name = "/".join(words).partition("/")
     if not (kind and name):
         raise click.UsageError(
@@ -21,7 +22,16 @@ async def find_target(client: Client, words: tuple[str, ...], namespace: str) ->
         )
     if kind.lower() in ("group", "groups"):
         return group_ref(name)
-    ref, body = await find_object(client, await find_resource(client, kind), namespace, name)
+    try:
+        resource = await find_resource(client, kind)
+    except UnknownKind:
+        resource = None
+        if kind not in TOOL_NAMES:
+            raise
+    # A kind can have a tool's name, as Jenkins does, but no object's name has a slash.
+    if resource is None or (kind in TOOL_NAMES and "/" in name):
+        return group_ref(f"{kind}/{name}")
+    ref, body = await find_object(client, resource, namespace, name)
     return parse_detour(body).workload if ref.is_a("sidestep.dev", "Detour") else ref
 
 

@@ -12,7 +12,8 @@ from sidestep.model import names
 from sidestep.model.event import PodEvent
 from sidestep.model.modes import Mode
 from sidestep.model.nodehealth import NodeHealth
-from sidestep.model.owner import Chain
+from sidestep.model.optin import EventReason
+from sidestep.model.owner import Chain, not_readable
 from sidestep.model.pod import Pod
 from sidestep.model.workload import subject_of
 from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore, HasSynced, HasWriter
@@ -163,6 +164,12 @@ class PodController:
         for reason, message in subject.opt_in.warnings:
             about = chain[-1].ref if chain else pod.ref
             self._runtime.writer.event(about, pod.namespace, reason, message, warning=True)
+        # Only for a pod in trouble, since most clusters have pods under kinds that we may not read.
+        if urgent and chain and (top := chain[-1]).forbidden:
+            text = not_readable(top.ref, top.forbidden)
+            self._runtime.writer.event(
+                top.ref, pod.namespace, EventReason.OWNER_NOT_READABLE, text, warning=True
+            )
 
         key = (pod.namespace, subject.workload)
         opted_in = subject.mode > Mode.DISABLED and not subject.alone

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sidestep.evidence.suspects import is_current
+from sidestep.model import kueue
 from sidestep.model.detour import Detour
 from sidestep.model.pod import Pod
 from sidestep.model.record import some
@@ -22,7 +23,6 @@ from sidestep.steering.core.quarantines import (
     target_of,
 )
 
-_KUEUE_GATE = "kueue.x-k8s.io/admission"
 _KEEP_ONE = "it must keep one eligible node"
 _NONE_ELIGIBLE = "no node is eligible just now"
 _KARPENTER = "no other node is known to have room, and Karpenter adds none for a pod that names a hostname"
@@ -91,7 +91,7 @@ def choose(
         return Avoidance(keeping, (), why)
 
     doubt = pod.placement.opaque or constraints.doubt
-    if _KUEUE_GATE in pod.gates:
+    if kueue.may_narrow(pod.gates, pod.labels):
         doubt = "Kueue may yet narrow its nodes"
     if doubt:
         return Avoidance(keeping, (*closed, *own), f"its eligible nodes cannot be known: {doubt}")

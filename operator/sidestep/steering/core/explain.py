@@ -10,6 +10,7 @@ from sidestep.model.policy import Verdict
 from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration, format_time
+from sidestep.model.tools import display_name
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core import explain_health
 from sidestep.steering.core.avoidance import choose
@@ -53,7 +54,7 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
     earlier: list[str] = []
     for detour in sorted(store.detours_by_node[name], key=lambda d: (d.namespace, d.name)):
         for record in (*detour.nodes, *detour.ended):
-            who = f"{detour.namespace}/{detour.workload} ({mode_now(detour, store, now)})"
+            who = f"{detour.namespace}/{display_name(detour.workload)} ({mode_now(detour, store, now)})"
             if record.name == name and is_current(record, store):
                 (avoiding if record.expires_at > now else earlier).append(
                     f"{who}: {_record_line(record, now)}"
@@ -99,7 +100,7 @@ def stored_conditions(detour: Detour) -> list[str]:
 
 def _workload_sections(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
     detour, subject = snapshot.detour, sample.subject
-    result = {f"Workload {subject.workload}": _opt_in_lines(subject)}
+    result = {f"Workload {display_name(subject.workload)}": _opt_in_lines(subject)}
     records = [f"{record.name}: {_record_line(record, now)}" for record in (*detour.nodes, *detour.ended)]
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
     if quarantined := explain_health.quarantine_lines(sample, snapshot.store, now):
@@ -131,8 +132,9 @@ def _opt_in_lines(subject: PodWorkload) -> list[str]:
         lines.append(f"The mode in force is only {opt_in.mode}, because of {opt_in.limited_by}.")
     if subject.alone:
         lines.append(f"It has no controller and no {names.WORKLOAD_GROUP}, so there is no next pod to steer.")
-    if subject.chain and not subject.chain[-1].readable:
-        lines.append(f"{subject.chain[-1].ref} is gone or cannot be read, so its annotations are not seen.")
+    if subject.chain and not (top := subject.chain[-1]).readable:
+        why = f"You may not read {top.ref}" if top.forbidden else f"{top.ref} is gone"
+        lines.append(f"{why}, so its annotations are not seen here.")
     return lines + [f"Warning: {message}." for _, message in opt_in.warnings]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from sidestep.model.pod import Pod
+from sidestep.model.pod_loss import rule_for
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
 from sidestep.scheduling.eligibility import Eligible, eligible_nodes
@@ -53,6 +54,7 @@ class PodChecks:
             pod.labels.get("spark-role"),
             (pod.index_failures, frozenset(trouble.exit_code for trouble in pod.troubles)),
             (already_spent, with_siblings),
+            pod.uid if any(rule_for(owner.ref) for owner in subject.chain) else None,
         )
         if key not in self._blocks:
             self._blocks[key] = irreplaceable(

@@ -15,6 +15,8 @@ class BlockReason(StrEnum):
     JOB_WOULD_FAIL = "JobWouldFail"
     JOB_STOPPED = "JobStopped"
     JOB_NOT_COUNTED = "JobNotCounted"
+    GROUP_WOULD_RESTART = "GroupWouldRestart"
+    GROUP_WOULD_FAIL = "GroupWouldFail"
     KUBELET_SILENT = "KubeletSilent"
     WOULD_NOT_MOVE = "WouldNotMove"
     NO_BETTER_NODE = "NoBetterNode"

@@ -1,9 +1,10 @@
-"""Checks whether an evicted pod would be recreated, and what the eviction would cost its Job."""
+"""Checks whether an evicted pod would be recreated, and what the eviction would cost its Job or its group."""
 
 from collections.abc import Collection, Iterable
 
-from sidestep.model.owner import JobBudget
+from sidestep.model.owner import JobBudget, Owner
 from sidestep.model.pod import Pod
+from sidestep.model.pod_loss import JOB_SET, Effect, LossRule, rule_for
 from sidestep.model.record import Json
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload
@@ -100,15 +101,54 @@ def irreplaceable(
     known = (ref.group, ref.kind) in _RECREATING
     if known or (ref.is_a("", "Pod") and pod.labels.get("spark-role") == "executor"):
         if not owner.readable:
-            return Block(BlockReason.OWNER_GONE, f"{ref} is gone or cannot be read")
-        return (
-            job_block(owner.job, pod, already_spent=already_spent, with_siblings=with_siblings)
-            if owner.job
-            else None
-        )
-    if subject.settings.extra_owner_kinds.isdisjoint((ref.kind, f"{ref.kind}.{ref.group}")):
+            why = "may not be read" if owner.forbidden else "is gone or cannot be read"
+            return Block(BlockReason.OWNER_GONE, f"{ref} {why}")
+    elif subject.settings.extra_owner_kinds.isdisjoint((ref.kind, f"{ref.kind}.{ref.group}")):
         return Block(
             BlockReason.OWNER_UNKNOWN,
             f"a {ref.kind} may not recreate it; if it does, list it in eviction.extraOwnerKinds",
         )
-    return None
+    later = bool(already_spent) or with_siblings
+    blocks = {
+        (above.ref.group, above.ref.kind): _group_block(pod, above, rule, store, later=later)
+        for above in reversed(subject.chain)
+        if (rule := rule_for(above.ref)) and _applies(rule, pod, owner, above)
+    }
+    if not owner.job:
+        return next(filter(None, blocks.values()), None)
+    block = job_block(owner.job, pod, already_spent=already_spent, with_siblings=with_siblings)
+    # A JobSet notices nothing while the Job replaces the pod, and may recreate a Job that fails.
+    recreated = JOB_SET in blocks and not blocks[JOB_SET] and not owner.job.stopped
+    return None if recreated else block
+
+
+def _applies(rule: LossRule, pod: Pod, controller: Owner, above: Owner) -> bool:
+    """Check whether the rule of the owner `above` covers this pod, as an MPIJob's does only its workers."""
+    if rule.only and rule.only not in pod.labels.items():
+        return False
+    return controller.ref.is_a(*rule.through) if rule.through else above is controller
+
+
+def _group_block(pod: Pod, owner: Owner, rule: LossRule, store: Store, *, later: bool) -> Block | None:
+    """Block the eviction if `owner` would fail, or would restart pods that have started.
+
+    `later` asks about an eviction in the future, by when the other pods may have started.
+    """
+    effect = owner.on_pod_loss
+    if effect is None:
+        return Block(BlockReason.GROUP_WOULD_FAIL, f"{owner.ref} cannot be read, and might fail without it")
+    if effect == Effect.FAILS_GROUP or owner.deleting:
+        return Block(BlockReason.GROUP_WOULD_FAIL, f"that could fail {owner.ref}, or use up its restarts")
+    leads = rule.leader is not None and rule.leader in pod.labels.items()
+    if effect == Effect.NO_GROUP or (effect == Effect.REPLACES_POD and not leads):
+        return None
+    group, node = pod.labels.get(rule.group_label), store.nodes.named("", pod.node)
+    if later or not group:
+        why = "which may have started"
+    elif store.started_pods_by_label[pod.namespace, rule.group_label, group]:
+        why = "of which some have started"
+    elif pod.node and not (pod.taken_up and node and node.ready):
+        why = "and would wait for its silent kubelet"
+    else:
+        return None
+    return Block(BlockReason.GROUP_WOULD_RESTART, f"{owner.ref} would restart its other pods too, {why}")

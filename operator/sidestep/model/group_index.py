@@ -1,0 +1,43 @@
+"""The Store's index of pods by the groups that they may belong to."""
+
+from collections.abc import Hashable
+
+from sidestep.model.names import WORKLOAD_GROUP
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Policy
+from sidestep.model.table import Index, Table
+from sidestep.model.tools import GroupRule, names_by
+
+
+class GroupIndex(Index[Pod]):
+    """Finds pods by namespace and group name, whether an annotation, a tool or a `groupBy` gives the name.
+
+    A pod's owners decide which policy it has and whether its labels count. They are not known here, so a pod
+    is listed under every name that it could have.
+    """
+
+    def __init__(self, pods: Table[Pod], policies: Table[Policy]) -> None:
+        super().__init__(self._keys)
+        self._pods = pods
+        self._policies = policies
+        self._rules: frozenset[GroupRule] = frozenset()
+        pods.listen(self.update)
+        policies.listen(self._policy_changed)
+
+    def names_of(self, pod: Pod) -> tuple[str, ...]:
+        """Return the group names that the pod's own labels and annotations could give it."""
+        if group := pod.annotations.get(WORKLOAD_GROUP):
+            return (group.strip(),)
+        own = (pod.tool_group,) if pod.tool_group else ()
+        return (*names_by(self._rules, pod.labels), *own) if self._rules else own
+
+    def _keys(self, pod: Pod) -> list[Hashable]:
+        return [(pod.namespace, name) for name in self.names_of(pod)]
+
+    def _policy_changed(self, old: Policy | None, new: Policy | None) -> None:
+        rules = frozenset(rule for policy in self._policies for rule in policy.settings.group_by)
+        if rules != self._rules:
+            self._rules = rules
+            self._groups.clear()
+            for pod in self._pods:
+                self.update(None, pod)

@@ -1,0 +1,108 @@
+"""Owners written from the upstream types. Their controllers are not run."""
+
+import pytest
+
+from sidestep.model.owner import JobBudget, Owner, parse_owner
+from sidestep.model.record import Ref
+from sidestep.model.workload import subject_of
+from sidestep.steering.core.pod_checks import PodChecks
+from tests.support.custom_kinds import API_VERSIONS
+from tests.support.scene import Scene
+
+RESTART, FAIL, NO_RETRY = "GroupWouldRestart", "GroupWouldFail", "JobHasNoSpareRetry"
+STATEFUL_SET = Owner(ref=Ref("apps/v1", "StatefulSet", "s", "s"))
+KEY, INDEX = "leaderworkerset.sigs.k8s.io/group-key", "leaderworkerset.sigs.k8s.io/worker-index"
+WORKER, LEADER = {KEY: "g0", INDEX: "1"}, {KEY: "g0", INDEX: "0"}
+IN_SET, IN_VOLCANO = {"jobset.sigs.k8s.io/jobset-name": "x"}, {"volcano.sh/job-name": "x"}
+RAY_WORKER, RAY_HEAD = ({"ray.io/cluster": "x", "ray.io/node-type": role} for role in ("worker", "head"))
+
+
+def owner(kind, status=None, **spec):
+    return parse_owner(
+        Ref(API_VERSIONS[kind], kind, "x", "x"), {"metadata": {}, "spec": spec, "status": status}
+    )
+
+
+def job(limit, **more):
+    return Owner(ref=Ref("batch/v1", "Job", "j", "j"), job=JobBudget(limit=limit, **more))
+
+
+def lws(**template):
+    return STATEFUL_SET, owner("LeaderWorkerSet", leaderWorkerTemplate={"size": 2, **template})
+
+
+def job_set(restarts, status=None, **policy):
+    return owner("JobSet", status, failurePolicy={"maxRestarts": restarts, **policy})
+
+
+def volcano(action, event="PodEvicted", status=None):
+    return (owner("Job", status, tasks=[{"policies": [{"events": [event], "action": action}]}]),)
+
+
+def reason(chain, labels, *, started=None, pod=None, **question):
+    scene = Scene(eviction={"extraOwnerKinds": ["PyTorchJob", "TFJob", "MPIJob", "RayCluster", "Job"]})
+    if started:
+        scene.running("n1", labels=started)
+    stuck = scene.stuck("n0", labels=labels, **(pod or {}))
+    block = PodChecks(scene.store).irreplaceable(stuck, subject_of(stuck, chain, scene.store, 0), **question)
+    return block and block.reason
+
+
+@pytest.mark.parametrize(
+    ("chain", "labels", "before_start", "after_start"),
+    [
+        (lws(), WORKER, None, RESTART),
+        (lws(restartPolicy="None"), WORKER, None, None),
+        (lws(restartPolicy="None"), LEADER, None, RESTART),
+        (lws(size=1), LEADER, None, None),
+        (lws(), {INDEX: "1"}, RESTART, RESTART),
+        ((STATEFUL_SET, Owner(ref=lws()[1].ref, readable=False)), WORKER, FAIL, FAIL),
+        ((STATEFUL_SET, owner("LeaderWorkerSet", leaderWorkerTemplate=[])), WORKER, FAIL, FAIL),
+        ((job(6), job_set(0)), IN_SET, None, None),
+        ((job(0), job_set(0)), IN_SET, NO_RETRY, NO_RETRY),
+        ((job(0), job_set(2)), IN_SET, None, NO_RETRY),
+        ((job(0), job_set(2, {"restarts": 1})), IN_SET, NO_RETRY, NO_RETRY),
+        ((job(0), job_set(9, {"replicatedJobsStatus": [{"succeeded": 1}]})), IN_SET, NO_RETRY, NO_RETRY),
+        ((job(0), job_set(9, rules=[{"action": "FailJobSet"}])), IN_SET, NO_RETRY, NO_RETRY),
+        ((job(0, stopped=True), job_set(9)), IN_SET, "JobStopped", "JobStopped"),
+        ((owner("PyTorchJob", pytorchReplicaSpecs={"Worker": {}}),), {}, None, None),
+        ((owner("PyTorchJob", pytorchReplicaSpecs={"Worker": {"restartPolicy": "Never"}}),), {}, FAIL, FAIL),
+        ((owner("PyTorchJob", pytorchReplicaSpecs={}, runPolicy={"backoffLimit": 0}),), {}, FAIL, FAIL),
+        ((owner("TFJob", tfReplicaSpecs={"Worker": {}}),), {}, FAIL, FAIL),
+        ((owner("MPIJob"),), {}, FAIL, FAIL),
+        ((job(6), owner("MPIJob")), {}, None, None),
+        ((owner("RayCluster"),), RAY_WORKER, None, None),
+        ((owner("RayCluster"),), RAY_HEAD, None, RESTART),
+        ((owner("RayCluster", workerGroupSpecs=[{"numOfHosts": 2}]),), RAY_WORKER, None, RESTART),
+        ((owner("RayCluster"), owner("RayJob", submissionMode="SidecarMode")), RAY_HEAD, FAIL, FAIL),
+        ((owner("RayCluster"), owner("RayJob", submissionMode="SidecarMode")), RAY_WORKER, None, None),
+        (volcano("CompleteJob", "TaskCompleted"), IN_VOLCANO, None, None),
+        (volcano("RestartJob"), IN_VOLCANO, None, RESTART),
+        (volcano("RestartJob", status={"retryCount": 2}), IN_VOLCANO, FAIL, FAIL),
+        (volcano("AbortJob", "*"), IN_VOLCANO, FAIL, FAIL),
+    ],
+)
+def test_a_pod_is_not_evicted_at_its_groups_expense(chain, labels, before_start, after_start):
+    assert reason(chain, labels) == before_start
+    assert reason(chain, labels, started=labels) == after_start
+
+
+def test_only_its_own_group_counts():
+    assert reason(lws(), WORKER, started={KEY: "g1"}) is None
+
+
+@pytest.mark.parametrize("question", [{"with_siblings": True}, {"already_spent": 1}])
+def test_a_later_eviction_is_not_counted_on_since_the_others_may_start(question):
+    assert reason(lws(), WORKER, **question) == RESTART
+
+
+def test_a_restart_that_would_wait_for_a_silent_kubelet_is_not_begun():
+    assert reason((job(0), job_set(9)), IN_SET, pod={"taken_up": False}) == NO_RETRY
+
+
+def test_pods_of_one_stateful_set_are_judged_by_their_own_groups():
+    scene, chain = Scene(), lws()
+    scene.running("n1", labels=WORKER)
+    checks, pods = PodChecks(scene.store), [scene.stuck("n0", labels={KEY: key}) for key in ("g1", "g0")]
+    blocks = [checks.irreplaceable(pod, subject_of(pod, chain, scene.store, 0)) for pod in pods]
+    assert [block and block.reason for block in blocks] == [None, RESTART]
