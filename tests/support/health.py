@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 from sidestep.model.names import NODE_CONDITIONS, QUARANTINE_TAINT
 from tests.support import build
@@ -35,7 +36,11 @@ def one_pod_job(namespace, *, gpus=0, runs=False, **spec):
 
 
 class Jobs:
-    """While entered, creates one-pod Jobs, two a second, in three opted-in namespaces in turn."""
+    """While entered, creates one-pod Jobs, two a second, in three opted-in namespaces in turn.
+
+    On a machine so busy that a pod takes over a sixth of a second to start, they slow down with it.
+    So what a test counts depends on the operator's decisions, and not on the machine's speed.
+    """
 
     def __init__(self, world, **job):
         self.namespaces = [world.add_namespace(build.STEER) for _ in range(3)]
@@ -55,9 +60,16 @@ class Jobs:
 
     def _create(self):
         kube = Kube(self._world.lab.kubeconfig)
-        while not self._stop.wait(0.5):
-            kube.create(one_pod_job(self.namespaces[self.created % 3], **self._job))
+        pause = 0
+        while not self._stop.wait(pause):
+            began, namespace = time.monotonic(), self.namespaces[self.created % 3]
+            name = kube.create(one_pod_job(namespace, **self._job))["metadata"]["name"]
             self.created += 1
+            while (took := time.monotonic() - began) < 1:
+                if any("startTime" in pod["status"] for pod in kube.pods(name, namespace=namespace)):
+                    break
+                time.sleep(0.03)
+            pause = max(0.5, 3 * took) - took
 
     def pods(self):
         return [pod for namespace in self.namespaces for pod in self._world.kube.list("Pod", namespace)]

@@ -79,7 +79,7 @@ def test_a_probe_that_is_refused_or_cannot_be_scheduled_proves_nothing(world, ku
     world.restore_rights()
     becomes(kube, "n0", "Suspect", "ProbeUnschedulable")
     assert never_quarantined(kube)
-    assert probes_run(operator) == probes_run(operator, result="Inconclusive") <= 3
+    assert probes_run(operator) == probes_run(operator, result="Inconclusive") <= 8
     eventually(lambda: not probe_pods(kube))
     assert kube.get("Pod", "stuck")
 

@@ -214,6 +214,14 @@ def test_where_only_the_device_probe_fails_the_scope_is_that_device_until_all_fa
     assert [incident.pods_lost for incident in fleet.status("n0").incidents] == [2]
 
 
+def test_a_device_probe_that_competes_with_users_pods_for_the_device_keeps_its_results():
+    fleet = Fleet()
+    fleet.answers["n0", GPU_PROBE] = [FAILED, NO_ROOM, NO_ROOM, FAILED, NO_ROOM, FAILED]
+    fleet.reject("n0", **WITH_GPU)
+    fleet.run(2)
+    assert fleet.quarantined == ["n0"]
+
+
 def test_where_no_control_has_a_free_device_a_users_pod_that_starts_with_one_will_do():
     fleet = Fleet()
     fleet.answers = {(f"n{number}", GPU_PROBE): NO_ROOM for number in range(6)}

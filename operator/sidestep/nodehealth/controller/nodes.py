@@ -22,7 +22,7 @@ from sidestep.nodehealth.reader import ProbeRunner
 from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasStore, HasWriter, every, supervised
 from sidestep.runtime.writer import Writer
 
-_TICK = 0.5
+_TICK, _BUSY_TICK = 0.5, 0.1
 _SWEEP_EVERY = 5.0
 _PRUNE_EVERY = 600.0
 # After a decision the loop rests this many times as long as it took, which leaves time for the webhooks.
@@ -102,7 +102,7 @@ class NodeHealthController:
                 self._decide(monitor, runner)
                 await self._clock.sleep(_REST_FACTOR * (self._clock.monotonic() - began))
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_TICK):
+                    async with asyncio.timeout(_BUSY_TICK if monitor.retrying else _TICK):
                         await self._wake.wait()
                 self._wake.clear()
         finally:

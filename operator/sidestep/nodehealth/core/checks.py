@@ -12,6 +12,8 @@ LAPSE_AFTER = 1800.0
 IDLE_NODE_WAIT = 3600.0
 _WINDOW, _FAILURES = 6, 3
 _MAX_RELAPSES = 9
+# The waits after a probe that found no room, or was preempted, before its check is put off.
+_QUICK_RETRIES = (0.0, 0.0, 0.1, 0.3, 1.0)
 
 
 @dataclass
@@ -28,9 +30,11 @@ class Check:
     last_failure_began: float = 0.0
     last_failure: Outcome | None = None
     retry_delay: float = FIRST_REST
+    misses: int = 0
 
     def record(self, outcome: Outcome, began: float, now: float) -> None:
         self.results.append(outcome.result)
+        self.misses = 0
         if outcome.result is Result.FAILED:
             self.failing_since = self.failing_since or now
             self.last_failure_began, self.last_failure = began, outcome
@@ -52,6 +56,21 @@ class Check:
         ):
             return True
         return len(self.results) >= 2 * _WINDOW and not self.failed
+
+    @property
+    def retrying(self) -> bool:
+        return 0 < self.misses < len(_QUICK_RETRIES)
+
+    def retry_soon(self, now: float) -> bool:
+        """Keep the results so far and try again, a few times. Return False once those are used up.
+
+        A bad node frees its devices as fast as it rejects pods, so the probe has to compete for one.
+        """
+        if self.misses >= len(_QUICK_RETRIES):
+            return False
+        self.not_before = now + _QUICK_RETRIES[self.misses]
+        self.misses += 1
+        return True
 
     def retry_later(self, now: float) -> None:
         """Start over after a wait, which doubles each time."""

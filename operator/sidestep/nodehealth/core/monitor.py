@@ -210,6 +210,11 @@ class Monitor:
                 probes.append(request)
         return Step(probes, self._update_statuses(now, disabled=disabled))
 
+    @property
+    def retrying(self) -> bool:
+        """Check whether a probe that just found no room is about to be tried again."""
+        return any(check.retrying for case in self.cases.values() for check in case.checks.values())
+
     def forget_if_idle(self, name: str, now: float) -> None:
         """Drop a case that is fully stored and has nothing going on."""
         case = self.cases.get(name)

@@ -176,6 +176,8 @@ class NodeChecks:
         elif (check := case.checks.get(probe.name)) is None:
             return
         elif result is Result.INCONCLUSIVE:
+            if reason != Reason.PROBE_REFUSED and check.retry_soon(now):
+                return
             text = f"The probe {probe.name} proved nothing: {message}"
             # With its sandbox up and no failure seen, a node is not suspect for having no free device.
             cleared = probe.name != BUILT_IN and not check.last_failure
