@@ -26,6 +26,7 @@ LEFTOVER_KINDS = ("ResourceClaim", "Detour", "ResourceClaimReport", "QuotaLedger
 CLUSTER_KINDS = (
     "Node",
     "NodeHealth",
+    "IncidentHistory",
     "SidestepPolicy",
     "ClusterCapacity",
     "ResourceSlice",

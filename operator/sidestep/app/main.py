@@ -25,6 +25,7 @@ COMMANDS = {
     "probe": "sidestep.nodehealth.commands.probe",
     "quarantine": "sidestep.nodehealth.commands.overrides:quarantine",
     "quota": "sidestep.quota.commands.quota",
+    "report": "sidestep.history.commands.report",
     "resume": "sidestep.admin.resume",
     "run": "sidestep.app.run",
     "status": "sidestep.steering.commands.status",

@@ -16,6 +16,7 @@ from typing import Any
 from sidestep.app import annotation_warnings, handlers
 from sidestep.capacity import controller as capacity
 from sidestep.claims import controller as claims
+from sidestep.history import controller as history
 from sidestep.kube import resources, sources
 from sidestep.kube.client import Client, connect
 from sidestep.kube.clock import SYSTEM_CLOCK, Clock, ClusterClock, skew_of
@@ -53,6 +54,7 @@ log = logging.getLogger(__name__)
 FEATURES = (
     steering.install,
     nodehealth.install,
+    history.install,
     claims.install,
     capacity.install,
     quota.install,

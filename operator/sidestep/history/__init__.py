@@ -1,0 +1,1 @@
+"""Counts what bad nodes have cost over time, and reports it."""

@@ -1,0 +1,111 @@
+"""Holds the history's counts and detours in memory, and keeps them within their limits of size and age."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from sidestep.history.core.stored import (
+    HOUR,
+    KEPT_FOR,
+    MAX_DETOURS,
+    MAX_WORKLOADS,
+    MINUTE,
+    MINUTES_KEPT_FOR,
+    Counts,
+    DetourIncident,
+    Loss,
+    Status,
+    start_of,
+)
+from sidestep.model.detour import Detour, NodeRecord
+from sidestep.model.record import clip
+from sidestep.model.store import Store
+
+
+class Ledger:
+    """The figures themselves. The Recorder decides which pods go into them."""
+
+    def __init__(self, stored: Status) -> None:
+        self._counts = {counts.at: counts for counts in stored.counts}
+        self._dropped_until = stored.dropped_until
+        # By node and namespace, oldest first.
+        self._detours: dict[tuple[str, str], list[DetourIncident]] = {}
+        for incident in stored.detours:
+            self._detours.setdefault((incident.node, incident.namespace), []).append(incident)
+
+    def add(self, counts: Counts) -> None:
+        at = start_of(counts.at, MINUTE)
+        self._counts[at] = self._counts.get(at, Counts(at=at)).plus(counts)
+
+    def add_loss(self, loss: Loss, detour: Detour, record: NodeRecord) -> None:
+        """Count a pod that a workload has lost and that no quarantine has counted."""
+        self.add(Counts(at=loss.at, pods_lost=1, pods_avoidable=loss.avoidable))
+        incidents = self._detours.setdefault((loss.node, loss.namespace), [])
+        if not incidents or incidents[-1].until < record.since:
+            since = min(record.since, loss.at)
+            incidents.append(DetourIncident(node=loss.node, namespace=loss.namespace, since=since, until=0))
+        last = incidents[-1]
+        incidents[-1] = replace(
+            last,
+            until=max(last.until, record.expires_at, loss.at),
+            workloads=tuple(dict.fromkeys((*last.workloads, clip(str(detour.workload), 100))))[
+                :MAX_WORKLOADS
+            ],
+            reason=clip(record.reason, 100),
+            mode=detour.mode,
+            pods_lost=last.pods_lost + 1,
+            pods_avoidable=last.pods_avoidable + loss.avoidable,
+        )
+
+    def withdraw_loss(self, loss: Loss, *, avoidable_too: bool) -> None:
+        """Take back a lost pod that a quarantine has turned out to count."""
+        self.add(Counts(at=loss.at, pods_lost=-1, pods_avoidable=-(loss.avoidable and avoidable_too)))
+        incidents = self._detours.get((loss.node, loss.namespace), [])
+        for index, incident in reversed(list(enumerate(incidents))):
+            if incident.since <= loss.at:
+                lost, avoidable = incident.pods_lost - 1, incident.pods_avoidable - loss.avoidable
+                kept = replace(incident, pods_lost=lost, pods_avoidable=avoidable)
+                incidents[index : index + 1] = [kept] if lost > 0 else []
+                return
+
+    def add_steered(self, namespace: str, nodes: Iterable[str], at: float) -> None:
+        """Count a steered pod once, and for each detour of its namespace around one of these nodes."""
+        self.add(Counts(at=at, pods_steered=1))
+        for node in nodes:
+            incidents = self._detours.get((node, namespace))
+            if incidents and int(incidents[-1].since) <= at <= incidents[-1].until:
+                incidents[-1] = replace(incidents[-1], pods_steered=incidents[-1].pods_steered + 1)
+
+    def follow_records(self, store: Store, now: float, last_time: float) -> None:
+        """Move the end of each detour in force at `last_time`, since records get extended and cleared."""
+        ends: dict[tuple[str, str], float] = {}
+        for detour in store.detours:
+            for record in detour.nodes:
+                key = (record.name, detour.namespace)
+                ends[key] = max(ends.get(key, 0.0), record.expires_at)
+        for key, incidents in self._detours.items():
+            if incidents and (last := incidents[-1]).until > last_time:
+                incidents[-1] = replace(last, until=ends.get(key, min(last.until, now)))
+
+    def written_into(self, status: Status, now: float) -> Status:
+        """Drop what is too old or too much, and return the status with the rest."""
+        oldest, by_minute = start_of(now - KEPT_FOR, HOUR), start_of(now - MINUTES_KEPT_FOR, HOUR)
+        merged: dict[float, Counts] = {}
+        for at, counts in sorted(self._counts.items()):
+            if (at := at if at >= by_minute else start_of(at, HOUR)) >= oldest:
+                merged[at] = merged.get(at, Counts(at=at)).plus(counts)
+        self._counts = {at: counts for at, counts in merged.items() if counts != Counts(at=at)}
+
+        recent = (d for incidents in self._detours.values() for d in incidents if d.until >= oldest)
+        detours = sorted(recent, key=lambda d: (d.until, d.node, d.namespace))
+        if dropped := detours[:-MAX_DETOURS]:
+            self._dropped_until = max(self._dropped_until, dropped[-1].until)
+        detours, self._detours = detours[-MAX_DETOURS:], {}
+        for incident in detours:
+            self._detours.setdefault((incident.node, incident.namespace), []).append(incident)
+        return replace(
+            status,
+            counts=tuple(self._counts.values()),
+            detours=tuple(detours),
+            dropped_until=self._dropped_until,
+        )

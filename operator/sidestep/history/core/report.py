@@ -1,0 +1,282 @@
+"""Builds the report from the NodeHealths and the IncidentHistory, for the command and the page alike."""
+
+import enum
+import re
+import statistics
+from collections.abc import Iterator
+
+import msgspec
+
+from sidestep.history.core.stored import (
+    DAY,
+    HOUR,
+    KEPT_FOR,
+    MINUTE,
+    MINUTES_KEPT_FOR,
+    NAME,
+    Counts,
+    DetourIncident,
+    IncidentHistory,
+    Status,
+    start_of,
+)
+from sidestep.model.errors import SidestepError
+from sidestep.model.modes import Mode
+from sidestep.model.nodehealth import MAX_INCIDENTS, Basis, Incident, NodeHealth
+from sidestep.model.record import some
+from sidestep.model.store import Store
+from sidestep.model.times import format_time, parse_duration
+
+_MOST_PERIODS = 90
+_PERIODS = (MINUTE, 5 * MINUTE, HOUR, 3 * HOUR, 12 * HOUR, DAY)
+
+
+class Kind(enum.StrEnum):
+    QUARANTINE = "Quarantine"
+    DETOUR = "Detour"
+
+
+class _Part(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    """A part of the report, whose fields are printed in camel case."""
+
+
+class Row(_Part, frozen=True, kw_only=True):
+    """One incident, with its figures from beginning to end. `until` is 0 while it lasts."""
+
+    # The node's name, or the label of a zone or pool.
+    node: str
+    kind: Kind
+    # The name of its NodeHealth, if it has one.
+    record: str = ""
+    namespace: str = ""
+    workloads: tuple[str, ...] = ()
+    reason: str
+    basis: str = ""
+    scope: str
+    mode: str
+    first_failure: float
+    since: float
+    until: float
+    seconds_to_detect: float | None = None
+    pods_lost: int
+    pods_avoidable: int
+    pods_steered: int
+    evictions: int | None = None
+    # These two count only the time inside the report's window.
+    node_hours_out: float = 0.0
+    gpu_hours_out: float = 0.0
+
+
+class Offender(_Part, frozen=True, kw_only=True):
+    node: str
+    incidents: int
+    pods_lost: int
+    node_hours_out: float
+
+
+class Totals(_Part, frozen=True, kw_only=True):
+    incidents: int
+    quarantines: int
+    detours: int
+    pods_lost: int
+    pods_avoidable: int
+    pods_steered: int
+    evictions: int
+    node_hours_out: float
+    gpu_hours_out: float
+    median_seconds_to_detect: float | None
+    longest_seconds_to_detect: float | None
+
+
+class Report(_Part, frozen=True, kw_only=True):
+    since: float
+    until: float
+    totals: Totals
+    # Newest first.
+    incidents: tuple[Row, ...]
+    repeat_offenders: tuple[Offender, ...]
+    period_seconds: int
+    periods: tuple[Counts, ...]
+    # What the figures leave out.
+    notes: tuple[str, ...]
+
+
+def parse_window(text: str) -> float:
+    """Return the seconds in a duration that may begin with days, such as 7d or 1d12h."""
+    days, rest = match.groups() if (match := re.fullmatch(r"([0-9]{1,4})d(.*)", text)) else ("", text)
+    try:
+        seconds = int(days or 0) * DAY + (parse_duration(rest) if rest or not days else 0)
+    except SidestepError:
+        raise SidestepError(f"{text[:40]!r} is not a duration such as 90m, 24h or 7d") from None
+    if seconds < MINUTE:
+        raise SidestepError(f"{text[:40]!r} is less than 1m, and pods are counted by the minute")
+    return seconds
+
+
+def build_report(store: Store, window: float, now: float) -> Report:
+    """Report on the last `window` seconds, from the start of the minute or hour in which they begin."""
+    # An hour short of what is kept by the minute, since the operator's clock may be ahead of this one.
+    step = MINUTE if window <= MINUTES_KEPT_FOR - HOUR else HOUR
+    start = start_of(now - min(window, KEPT_FOR), step)
+    record = store.table(IncidentHistory).named("", NAME)
+    history = record.status if record else Status()
+    quarantines = [
+        (health, incident)
+        for health in store.node_health
+        for incident in health.status.incidents
+        if not 0 < incident.until < start
+    ]
+    rows = [_quarantine_row(health, incident, start, now) for health, incident in quarantines]
+    rows += [_detour_row(incident, now) for incident in history.detours if incident.until >= start]
+    rows.sort(key=lambda row: (-row.since, row.node, row.namespace))
+    counts = [c for c in history.counts if c.at >= start] if record else [_whole(i) for _, i in quarantines]
+    width = next(w for w in _PERIODS if w >= step and (now - start) / w <= _MOST_PERIODS)
+    periods = _periods(counts, start, now, width)
+    return Report(
+        since=start,
+        until=now,
+        totals=_totals(rows, counts),
+        incidents=tuple(rows),
+        repeat_offenders=_offenders(rows, now),
+        period_seconds=width,
+        periods=periods,
+        notes=tuple(_notes(store, record, rows, start, window)),
+    )
+
+
+def _avoidable(incident: Incident) -> int:
+    return incident.pods_lost_after if incident.mode == str(Mode.OBSERVE) else 0
+
+
+def _whole(incident: Incident) -> Counts:
+    return Counts(
+        at=incident.since,
+        pods_lost=incident.pods_lost,
+        pods_avoidable=_avoidable(incident),
+        pods_steered=incident.distinct_pods_steered,
+        evictions=incident.evictions,
+    )
+
+
+def _quarantine_row(health: NodeHealth, incident: Incident, start: float, now: float) -> Row:
+    hours = max(0.0, (incident.until or now) - max(incident.since, start)) / HOUR
+    detected = round(max(0.0, incident.since - incident.first_failure), 3)
+    return Row(
+        node=health.subject,
+        kind=Kind.QUARANTINE,
+        record=health.name,
+        reason=incident.reason,
+        basis=incident.basis,
+        scope=str(incident.scope),
+        mode=incident.mode,
+        first_failure=incident.first_failure,
+        since=incident.since,
+        until=incident.until,
+        seconds_to_detect=detected if incident.first_failure and incident.basis is not Basis.ADMIN else None,
+        pods_lost=incident.pods_lost,
+        pods_avoidable=_avoidable(incident),
+        pods_steered=incident.pods_steered,
+        evictions=incident.evictions,
+        node_hours_out=round(hours * incident.nodes, 4) if incident.scope.every_pod else 0.0,
+        gpu_hours_out=round(hours * incident.gpus, 4),
+    )
+
+
+def _detour_row(incident: DetourIncident, now: float) -> Row:
+    return Row(
+        node=incident.node,
+        kind=Kind.DETOUR,
+        namespace=incident.namespace,
+        workloads=incident.workloads,
+        reason=incident.reason,
+        scope=f"{incident.namespace}: {some(incident.workloads, limit=2)}",
+        mode=incident.mode,
+        first_failure=0.0,
+        since=incident.since,
+        until=incident.until if incident.until <= now else 0.0,
+        pods_lost=incident.pods_lost,
+        pods_avoidable=incident.pods_avoidable,
+        pods_steered=incident.pods_steered,
+    )
+
+
+def _totals(rows: list[Row], counts: list[Counts]) -> Totals:
+    detected = [row.seconds_to_detect for row in rows if row.seconds_to_detect is not None]
+    return Totals(
+        incidents=len(rows),
+        quarantines=sum(row.kind is Kind.QUARANTINE for row in rows),
+        detours=sum(row.kind is Kind.DETOUR for row in rows),
+        pods_lost=sum(c.pods_lost for c in counts),
+        pods_avoidable=sum(c.pods_avoidable for c in counts),
+        pods_steered=sum(c.pods_steered for c in counts),
+        evictions=sum(c.evictions for c in counts),
+        node_hours_out=round(sum(row.node_hours_out for row in rows), 4),
+        gpu_hours_out=round(sum(row.gpu_hours_out for row in rows), 4),
+        median_seconds_to_detect=round(statistics.median(detected), 3) if detected else None,
+        longest_seconds_to_detect=max(detected, default=None),
+    )
+
+
+def _periods(counts: list[Counts], start: float, now: float, width: int) -> tuple[Counts, ...]:
+    """Add the counts up by period, with empty periods too. The first may be shorter than the others."""
+    first, last = int(start // width), int(now // width)
+    periods = [Counts(at=max(start, float(number * width))) for number in range(first, last + 1)]
+    for entry in counts:
+        index = min(max(int(entry.at // width), first), last) - first
+        periods[index] = periods[index].plus(entry)
+    return tuple(periods)
+
+
+def _offenders(rows: list[Row], now: float) -> tuple[Offender, ...]:
+    """Return the nodes that went bad more than once. Incidents that overlap count as one."""
+    by_node: dict[str, list[Row]] = {}
+    for row in reversed(rows):
+        by_node.setdefault(row.node, []).append(row)
+    found = []
+    for node, own in by_node.items():
+        times, end = 0, 0.0
+        for row in own:
+            times, end = times + (row.since > end), max(end, row.until or now)
+        if times > 1:
+            lost, hours = sum(row.pods_lost for row in own), sum(row.node_hours_out for row in own)
+            found.append(Offender(node=node, incidents=times, pods_lost=lost, node_hours_out=round(hours, 4)))
+    return tuple(
+        sorted(found, key=lambda offender: (-offender.incidents, -offender.pods_lost, offender.node))
+    )
+
+
+def _notes(
+    store: Store, record: IncidentHistory | None, rows: list[Row], start: float, window: float
+) -> Iterator[str]:
+    if window > KEPT_FOR:
+        yield f"Only the last {KEPT_FOR // DAY} days are kept."
+    if NodeHealth in store.unserved:
+        yield "NodeHealths cannot be read, so no quarantine is listed."
+    if not record and (rows or IncidentHistory in store.unserved):
+        why = "cannot be read" if IncidentHistory in store.unserved else "has not been written"
+        yield f"The IncidentHistory {why}, so the totals leave out detours, and count each quarantine whole."
+    elif early := sum(row.since < start for row in rows):
+        yield (
+            f"{early} of the incidents began before {format_time(start)}. "
+            "Their rows count all their pods, and the totals only those since then."
+        )
+    full = [
+        health.subject
+        for health in store.node_health
+        if len(health.status.incidents) >= MAX_INCIDENTS and health.status.incidents[-1].since > start
+    ]
+    if full:
+        yield (
+            f"Only the newest {MAX_INCIDENTS} quarantines are kept of {some(sorted(full))}. "
+            "Older ones are missing from the incidents and the hours out."
+        )
+    if record and record.status.dropped_until >= start:
+        yield (
+            f"Some detours that ended by {format_time(record.status.dropped_until)} were dropped for room. "
+            "Their pods are still in the totals."
+        )
+    if record and record.status.inexact_at >= start:
+        yield (
+            f"Up to {format_time(record.status.inexact_at)}, more pods were involved at once than can be "
+            "tracked, so some may be missing or counted twice."
+        )

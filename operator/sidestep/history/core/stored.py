@@ -1,0 +1,133 @@
+"""The record of the IncidentHistory: the counts over time, and the detours that have no quarantine."""
+
+from typing import Any
+
+import msgspec
+
+from sidestep.model import names
+from sidestep.model.record import Json, Record, identity
+from sidestep.model.times import format_time, parse_time
+
+NAME = "cluster"
+MINUTE, HOUR, DAY = 60, 3600, 86400
+KEPT_FOR = 30 * DAY
+# Counts are kept by the minute for at least this long, and then by the hour.
+MINUTES_KEPT_FOR = 3 * HOUR
+MAX_DETOURS = 500
+MAX_WORKLOADS = 5
+MAX_UNDECIDED = 1000
+MAX_CHECKPOINT = 5000
+
+
+class _Part(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="camel", omit_defaults=True):
+    """A part of the IncidentHistory, whose fields are stored in camel case."""
+
+
+class Counts(_Part, frozen=True, kw_only=True):
+    """What happened in the minute or hour that begins `at`. Each pod is counted once."""
+
+    at: float
+    pods_lost: int = 0
+    # Of the lost pods, those that enforcing would have kept away.
+    pods_avoidable: int = 0
+    pods_steered: int = 0
+    evictions: int = 0
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(
+            at=self.at,
+            pods_lost=self.pods_lost + other.pods_lost,
+            pods_avoidable=self.pods_avoidable + other.pods_avoidable,
+            pods_steered=self.pods_steered + other.pods_steered,
+            evictions=self.evictions + other.evictions,
+        )
+
+
+class DetourIncident(_Part, frozen=True, kw_only=True):
+    """A time in which workloads of one namespace avoided one node on their own evidence."""
+
+    node: str
+    namespace: str
+    since: float
+    # When the last of their records expires, which may be in the future.
+    until: float
+    workloads: tuple[str, ...] = ()
+    reason: str = ""
+    mode: str = ""
+    # Only the pods that no quarantine has counted.
+    pods_lost: int = 0
+    pods_avoidable: int = 0
+    pods_steered: int = 0
+
+
+class Loss(_Part, frozen=True, kw_only=True):
+    """A pod that a Detour has counted, and that a quarantine of its node may count as well."""
+
+    node: str
+    namespace: str
+    # It began to fail no earlier than `since`, and was counted `at`.
+    since: float
+    at: float
+    created_at: float = 0.0
+    avoidable: bool = False
+    # Its extended resources, DeviceClasses and CSI drivers, to compare with a quarantine's scope.
+    uses: tuple[str, ...] = ()
+
+
+class Checkpoint(_Part, frozen=True, kw_only=True):
+    """What has been counted. It is stored with the counts, so that a new leader counts nothing twice."""
+
+    at: float = 0.0
+    # By a digest of their identity: the failures of each Detour's record, and the lost pods of each open
+    # quarantine with how many of those were created after it began.
+    failures: dict[str, int] = {}
+    quarantines: dict[str, tuple[int, int]] = {}
+    # Some Detours' records did not fit.
+    truncated: bool = False
+    # All steered pods created before this time, and of the later ones those with these short UIDs.
+    steered_until: float = 0.0
+    steered: tuple[str, ...] = ()
+    undecided: tuple[Loss, ...] = ()
+
+
+class Status(_Part, frozen=True, kw_only=True):
+    # Both are oldest first.
+    counts: tuple[Counts, ...] = ()
+    detours: tuple[DetourIncident, ...] = ()
+    # Detours that ended up to this time may have been dropped for room. Their pods stay in `counts`.
+    dropped_until: float = 0.0
+    # The last time at which a size limit may have made a count wrong.
+    inexact_at: float = 0.0
+    checkpoint: Checkpoint = Checkpoint()
+
+
+class IncidentHistory(Record, frozen=True, kw_only=True, gc=False):
+    status: Status = Status()
+
+
+def start_of(at: float, width: int) -> float:
+    """Return the start of the minute, hour or other period of `width` seconds that holds this time."""
+    return float(at // width * width)
+
+
+_TIMES = frozenset({"at", "since", "until", "createdAt", "steeredUntil", "droppedUntil", "inexactAt"})
+
+
+def _with_times(value: Any, convert: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: convert(v) if k in _TIMES else _with_times(v, convert) for k, v in value.items()}
+    return [_with_times(item, convert) for item in value] if isinstance(value, list | tuple) else value
+
+
+def parse_history(body: Json) -> IncidentHistory:
+    status = msgspec.convert(_with_times(body.get("status") or {}, parse_time), Status)
+    return IncidentHistory(**identity(body), status=status)
+
+
+def dump_history(status: Status) -> Json:
+    return {
+        "apiVersion": names.API_VERSION,
+        "kind": "IncidentHistory",
+        "metadata": {"name": NAME},
+        "status": _with_times(msgspec.to_builtins(status), lambda at: format_time(at, "milliseconds")),
+    }

@@ -1,0 +1,53 @@
+"""Words the report's figures, so that the terminal, Markdown and the page say the same."""
+
+from datetime import UTC, datetime
+
+from sidestep.history.core.report import Report, Row
+from sidestep.model.modes import Mode
+from sidestep.model.times import format_duration
+
+
+def moment(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M")
+
+
+def hours(value: float) -> str:
+    return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}".removesuffix(".0")
+
+
+def detection(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:.1f}s" if seconds < 10 else format_duration(seconds)
+
+
+def lasted(row: Row, now: float) -> str:
+    return format_duration((row.until or now) - row.since) + ("" if row.until else " so far")
+
+
+def observed(report: Report) -> bool:
+    """Check whether any of the report is from the mode Observe, in which pods are avoidable."""
+    return bool(report.totals.pods_avoidable) or any(r.mode == str(Mode.OBSERVE) for r in report.incidents)
+
+
+def headline(report: Report) -> list[tuple[str, str, str]]:
+    """Return each total as its name, its value and a remark."""
+    totals = report.totals
+    longest = totals.longest_seconds_to_detect
+    avoidable = ("Avoidable", f"{totals.pods_avoidable:,}", "of the lost pods, had Sidestep been enforcing")
+    return [
+        (
+            "Incidents",
+            f"{totals.incidents:,}",
+            f"quarantines: {totals.quarantines}, detours: {totals.detours}",
+        ),
+        ("Pods lost", f"{totals.pods_lost:,}", "failed or got stuck on a bad node"),
+        *([avoidable] if observed(report) else []),
+        ("Pods steered", f"{totals.pods_steered:,}", "told to avoid a bad node"),
+        ("Evictions", f"{totals.evictions:,}", "stuck pods moved"),
+        (
+            "Time to detect",
+            detection(totals.median_seconds_to_detect),
+            "" if longest is None else f"median; longest {detection(longest)}",
+        ),
+        ("Node-hours out", hours(totals.node_hours_out), "in quarantine"),
+        ("GPU-hours out", hours(totals.gpu_hours_out), "in quarantine"),
+    ]

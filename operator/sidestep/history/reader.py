@@ -1,0 +1,34 @@
+"""Where the report's figures are stored, and how a command reads them."""
+
+from sidestep.history.core.stored import IncidentHistory, parse_history
+from sidestep.kube.client import ApiError, Client
+from sidestep.kube.resources import NODE_HEALTHS, Resource
+from sidestep.kube.sources import NODE_HEALTH, Source, fill
+from sidestep.model.names import GROUP
+from sidestep.model.nodehealth import NodeHealth
+from sidestep.model.store import Store
+
+INCIDENT_HISTORIES = Resource(GROUP, "v1alpha1", "incidenthistories", "IncidentHistory", namespaced=False)
+# Optional, so that the operator runs without it in the middle of an upgrade.
+HISTORY = Source(INCIDENT_HISTORIES, IncidentHistory, parse_history, optional=True)
+
+
+async def read_history(client: Client) -> Store:
+    """Return a Store with the NodeHealths and the IncidentHistory. One of the two may be `unserved`."""
+    store, errors = Store(), []
+    served = await client.discover(INCIDENT_HISTORIES.api_version)
+    if INCIDENT_HISTORIES not in served:
+        await client.require(NODE_HEALTHS)
+    for source in (NODE_HEALTH, HISTORY):
+        try:
+            await fill(client, store, [source])
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            errors.append(error)
+            store.unserved.add(source.kind)
+        if source.resource not in served:
+            store.unserved.add(source.kind)
+    if {NodeHealth, IncidentHistory} <= store.unserved:
+        raise errors[0]
+    return store

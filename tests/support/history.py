@@ -1,0 +1,101 @@
+"""A Store with a Recorder that listens to it, and the objects that the history counts."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from sidestep.history.core.recorder import Recorder
+from sidestep.history.core.report import build_report
+from sidestep.history.core.stored import IncidentHistory, Status, dump_history, parse_history
+from sidestep.model import nodehealth
+from sidestep.model.detour import Detour, NodeRecord
+from sidestep.model.names import EXCLUSIONS
+from sidestep.model.node import Node
+from sidestep.model.pod import Pod
+from sidestep.model.record import Ref
+from sidestep.model.store import Store
+from tests.support.clock import START
+
+_serial = itertools.count(1)
+
+
+class Cluster:
+    """Its methods change the Store as the operator's other features would."""
+
+    def __init__(self, store=None):
+        self.now = START + 1000
+        self.store = store or Store()
+        self.stored = Status()
+        self.recorder = None
+        self.store.nodes.put(Node(uid="n0", name="n0", labels={"zone": "a"}))
+        for table, method in (
+            (self.store.pods, "pod_changed"),
+            (self.store.detours, "detour_changed"),
+            (self.store.node_health, "health_changed"),
+        ):
+            table.listen(
+                lambda old, new, m=method: self.recorder and getattr(self.recorder, m)(old, new, self.now)
+            )
+
+    def lead(self):
+        """A new leader starts from what was last saved."""
+        self.recorder = Recorder(self.store, self.stored, self.now)
+        return self
+
+    def save(self):
+        self.stored = parse_history(dump_history(self.recorder.status(self.now))).status
+        self.store.table(IncidentHistory).put(IncidentHistory(uid="h", name="cluster", status=self.stored))
+
+    def report(self, window=7 * 86400):
+        self.save()
+        return build_report(self.store, window, self.now)
+
+    def pod(self, **fields):
+        self.now += 1
+        number = next(_serial)
+        pod = Pod(uid=f"{number:08x}-0", namespace="team", name=f"p{number}", created_at=self.now, **fields)
+        self.store.pods.put(pod)
+        return pod
+
+    def steered(self, *nodes):
+        names = ",".join(f'"{node}"' for node in nodes)
+        return self.pod(annotations={EXCLUSIONS: f'{{"required":[{names}]}}'})
+
+    def rejected(self, node="n0", workload="web", **fields):
+        owner = Ref("apps/v1", "ReplicaSet", workload, workload)
+        fields = {"phase": "Failed", "reason": "UnexpectedAdmissionError", **fields}
+        return self.pod(node=node, controller=owner, bound_at=self.now + 1, **fields)
+
+    def detour(self, *pods, mode="Enforce"):
+        """The pods' workload counts them, and lists only the last eight, as steering does."""
+        owner, node = pods[0].controller, pods[0].node
+        old = self.store.detours.named("team", owner.name)
+        record = old.nodes[0] if old else NodeRecord(name=node, failures=0, since=self.now)
+        record = replace(
+            record,
+            reason="UnexpectedAdmissionError",
+            failures=record.failures + len(pods),
+            last_failure_at=self.now,
+            expires_at=self.now + 180,
+            counted=(*record.counted, *(pod.uid[:8] for pod in pods))[-8:],
+        )
+        uid = old.uid if old else f"detour-{next(_serial)}"
+        detour = Detour(
+            uid=uid, namespace="team", name=owner.name, workload=owner, mode=mode, nodes=(record,)
+        )
+        self.store.detours.put(detour)
+        return detour
+
+    def quarantine(self, name="n0", *, domain=None, **fields):
+        """Opens a quarantine, or changes the open one."""
+        old = self.store.node_health.named("", name)
+        incidents = old.status.incidents if old else ()
+        if incidents and not incidents[0].until:
+            incidents = (replace(incidents[0], **fields), *incidents[1:])
+        else:
+            fields = {"first_failure": self.now, "since": self.now, "mode": "Enforce", **fields}
+            incidents = (nodehealth.Incident(**fields), *incidents)[: nodehealth.MAX_INCIDENTS]
+        state = nodehealth.State.HEALTHY if incidents[0].until else nodehealth.State.QUARANTINED
+        status = nodehealth.Status(state=state, incidents=incidents)
+        spec = nodehealth.Spec(domain=domain)
+        self.store.node_health.put(nodehealth.NodeHealth(uid=name, name=name, spec=spec, status=status))

@@ -1,0 +1,152 @@
+"""Each pod is counted once, whoever else counts it and whenever the leader changes."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sidestep.history.core.stored import MAX_DETOURS, MAX_UNDECIDED
+from sidestep.model.modes import Mode
+from sidestep.model.nodehealth import Domain, NodeHealth, Scope
+from tests.support.history import Cluster
+
+GPU = "nvidia.com/gpu"
+
+
+@pytest.fixture
+def cluster():
+    return Cluster().lead()
+
+
+def lost_by_kind(report):
+    assert report.totals.pods_lost == sum(row.pods_lost for row in report.incidents)
+    return [(row.kind, row.pods_lost) for row in report.incidents]
+
+
+def test_a_detour_outlives_its_object_and_its_node(cluster):
+    detour = cluster.detour(cluster.rejected())
+    cluster.steered("n0"), cluster.steered("n0", "n1")
+    cluster.save()
+    cluster.now += 60
+    cluster.store.detours.remove(detour.uid)
+    cluster.store.nodes.remove("n0")
+    (row,) = cluster.report().incidents
+    assert (row.node, row.workloads, row.pods_lost, row.pods_steered) == ("n0", ("ReplicaSet/web",), 1, 2)
+    assert row.until - row.since == 62
+    assert cluster.lead().report().totals.pods_steered == 2
+
+
+@pytest.mark.parametrize("name, domain", [("n0", None), ("domain-1", Domain("zone", "a"))])
+def test_a_pod_in_a_detour_and_a_quarantine_belongs_to_the_quarantine(cluster, name, domain):
+    first = cluster.rejected()
+    cluster.detour(first)
+    assert lost_by_kind(cluster.report()) == [("Detour", 1)]
+    cluster.lead().quarantine(name, domain=domain, first_failure=first.created_at, pods_lost=1)
+    cluster.detour(cluster.rejected())
+    cluster.quarantine(name, domain=domain, pods_lost=2)
+    assert lost_by_kind(cluster.report()) == [("Quarantine", 2)]
+
+
+def test_a_failure_before_the_quarantines_first_stays_with_the_detour(cluster):
+    cluster.detour(cluster.rejected())
+    cluster.now += 30
+    cluster.quarantine(pods_lost=1)
+    assert lost_by_kind(cluster.report()) == [("Quarantine", 1), ("Detour", 1)]
+
+
+def test_a_pod_outside_the_quarantines_scope_stays_with_the_detour(cluster):
+    cluster.quarantine(scope=Scope(resources=(GPU,)), pods_lost=1)
+    cluster.detour(cluster.rejected(workload="train", requests={GPU: 1}))
+    cluster.detour(cluster.rejected())
+    assert lost_by_kind(cluster.report()) == [("Detour", 1), ("Quarantine", 1)]
+
+
+def test_a_crash_that_only_the_workloads_rules_blame_stays_with_the_detour(cluster):
+    cluster.quarantine()
+    cluster.detour(cluster.rejected(reason="", started_at=cluster.now))
+    assert lost_by_kind(cluster.report()) == [("Detour", 1), ("Quarantine", 0)]
+
+
+def test_a_stuck_pod_is_not_counted_again_after_its_detour_is_cleared(cluster):
+    stuck = cluster.rejected(phase="Pending", reason="")
+    cluster.store.detours.remove(cluster.detour(stuck).uid)
+    cluster.detour(stuck)
+    assert cluster.report().totals.pods_lost == 1
+
+
+def test_under_observe_later_pods_are_avoidable_even_those_that_the_record_no_longer_lists(cluster):
+    cluster.store.mode = Mode.OBSERVE
+    first = cluster.rejected()
+    cluster.detour(first, mode="Observe")
+    cluster.detour(*(cluster.rejected() for _ in range(20)), mode="Observe")
+    assert (cluster.report().totals.pods_lost, cluster.report().totals.pods_avoidable) == (21, 20)
+    cluster.quarantine(first_failure=first.created_at, pods_lost=21, mode="Observe")
+    cluster.detour(cluster.rejected(), mode="Observe")
+    cluster.quarantine(pods_lost=22, pods_lost_after=1)
+    assert (cluster.report().totals.pods_lost, cluster.report().totals.pods_avoidable) == (22, 21)
+
+
+def test_quarantines_are_not_counted_again_when_the_right_to_read_them_returns(cluster):
+    cluster.quarantine(pods_lost=2, until=cluster.now)
+    cluster.now += 1
+    cluster.quarantine(pods_lost=3)
+    cluster.save()
+    restarted = Cluster()
+    restarted.stored, restarted.now = cluster.stored, cluster.now + 5
+    restarted.store.unserved.add(NodeHealth)
+    restarted.lead().store.node_health.put(cluster.store.node_health.named("", "n0"))
+    assert restarted.report().totals.pods_lost == 5
+
+
+STEPS = ["steer", "lose", "lose elsewhere", "quarantine", "release", "wait", "save", "crash", "no leader"]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(STEPS), max_size=40))
+def test_the_totals_equal_the_pods_in_any_order_of_events(steps):
+    cluster = Cluster().lead()
+    lost = steered = 0
+    accusers, held = [], None
+    for step in steps:
+        cluster.now += 1
+        if step == "steer":
+            cluster.steered("n0", "n1")
+            steered += 1
+        elif step.startswith("lose"):
+            pod = cluster.rejected(*(() if step == "lose" else ("n1", "other")))
+            cluster.detour(pod)
+            lost += 1
+            if step == "lose" and held is not None:
+                cluster.quarantine(pods_lost=(held := held + 1))
+            elif step == "lose":
+                accusers.append(pod.created_at)
+        elif step == "quarantine" and held is None:
+            held = len(accusers)
+            cluster.quarantine(first_failure=min(accusers, default=cluster.now), pods_lost=held)
+        elif step == "release" and held is not None:
+            cluster.quarantine(until=cluster.now)
+            accusers, held = [], None
+        elif step == "wait":
+            cluster.now += 60
+        elif step == "save" and cluster.recorder:
+            cluster.save()
+        elif step == "crash":
+            cluster.lead()
+        elif step == "no leader":
+            cluster.recorder = None
+    totals = cluster.lead().report().totals
+    assert (totals.pods_lost, totals.pods_steered) == (lost, steered)
+
+
+def test_size_and_age_are_bounded_and_the_report_says_what_was_dropped(cluster):
+    for number in range(MAX_UNDECIDED + 1):
+        cluster.detour(cluster.rejected(f"n{number}", f"w{number}"))
+    report = cluster.report()
+    assert (len(report.incidents), report.totals.pods_lost) == (MAX_DETOURS, MAX_UNDECIDED + 1)
+    assert ["dropped for room" in note for note in report.notes] == [True, False]
+    assert "may be missing or counted twice" in report.notes[1]
+    for _ in range(40 * 24):
+        cluster.now += 3600
+        cluster.steered("n0")
+    cluster.save()
+    assert (len(cluster.stored.counts), cluster.stored.detours) == (30 * 24 + 1, ())
+    assert cluster.stored.checkpoint.undecided == ()
