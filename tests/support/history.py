@@ -86,7 +86,7 @@ class Cluster:
         self.store.detours.put(detour)
         return detour
 
-    def quarantine(self, name="n0", *, domain=None, **fields):
+    def quarantine(self, name="n0", *, domain=None, faults=(), **fields):
         """Opens a quarantine, or changes the open one."""
         old = self.store.node_health.named("", name)
         incidents = old.status.incidents if old else ()
@@ -96,6 +96,6 @@ class Cluster:
             fields = {"first_failure": self.now, "since": self.now, "mode": "Enforce", **fields}
             incidents = (nodehealth.Incident(**fields), *incidents)[: nodehealth.MAX_INCIDENTS]
         state = nodehealth.State.HEALTHY if incidents[0].until else nodehealth.State.QUARANTINED
-        status = nodehealth.Status(state=state, incidents=incidents)
+        status = nodehealth.Status(state=state, faults=faults, incidents=incidents)
         spec = nodehealth.Spec(domain=domain)
         self.store.node_health.put(nodehealth.NodeHealth(uid=name, name=name, spec=spec, status=status))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sidestep.history.core.stored import MAX_DETOURS, MAX_UNDECIDED
 from sidestep.model.modes import Mode
-from sidestep.model.nodehealth import Domain, NodeHealth, Scope
+from sidestep.model.nodehealth import Domain, Fault, NodeHealth, Scope
 from tests.support.history import Cluster
 
 GPU = "nvidia.com/gpu"
@@ -64,6 +64,13 @@ def test_a_crash_that_only_the_workloads_rules_blame_stays_with_the_detour(clust
     cluster.quarantine()
     cluster.detour(cluster.rejected(reason="", started_at=cluster.now))
     assert lost_by_kind(cluster.report()) == [("Detour", 1), ("Quarantine", 0)]
+
+
+@pytest.mark.parametrize("fault", [Fault(name="probe:cuda"), Fault(name="crashes", reason="PodsCrash")])
+def test_a_crash_belongs_to_a_quarantine_that_explains_it(cluster, fault):
+    cluster.quarantine(faults=(fault,), pods_lost=1)
+    cluster.detour(cluster.rejected(reason="", started_at=cluster.now))
+    assert lost_by_kind(cluster.report()) == [("Quarantine", 1)]
 
 
 def test_a_stuck_pod_is_not_counted_again_after_its_detour_is_cleared(cluster):

@@ -17,7 +17,7 @@ from sidestep.history.core.ledger import Ledger
 from sidestep.history.core.stored import HOUR, MAX_CHECKPOINT, MAX_UNDECIDED, Checkpoint, Counts, Loss, Status
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.modes import Mode
-from sidestep.model.nodehealth import Incident, NodeHealth, State
+from sidestep.model.nodehealth import Incident, NodeHealth, Reason, State
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Verdict
 from sidestep.model.store import Store
@@ -85,7 +85,7 @@ class Recorder:
                 self._lost.update(dict.fromkeys(record.counted[: max(earlier, 0)], True))
             self.detour_changed(None, detour, now)
         listed = set(checkpoint.steered)
-        for pod in sorted((pod for pod in store.pods if pod.exclusions.nodes), key=lambda p: p.created_at):
+        for pod in sorted((pod for pod in store.pods if pod.exclusions.targets), key=lambda p: p.created_at):
             if pod.created_at < checkpoint.steered_until or _short(pod) in listed:
                 self._steered.add(pod.uid)
             else:
@@ -98,13 +98,13 @@ class Recorder:
             return
         if new.phase == "Failed":
             self._failed[_short(new)] = new
-        if new.uid not in self._steered and new.exclusions.nodes:
+        if new.uid not in self._steered and new.exclusions.targets:
             self._count_steered(new, now)
 
     def _count_steered(self, pod: Pod, at: float) -> None:
         self.changed = True
         self._steered.add(pod.uid)
-        self._ledger.add_steered(pod.namespace, set(pod.exclusions.nodes), at)
+        self._ledger.add_steered(pod.namespace, set(pod.exclusions.targets), at)
         self._steered_lately[_short(pod)] = pod.created_at
         self._steered_until = max(self._steered_until, pod.created_at - _OVERLAP)
 
@@ -141,12 +141,19 @@ class Recorder:
                 self._undecided.append(loss)
 
     def _covers(self, health: NodeHealth, incident: Incident, loss: Loss) -> bool:
-        """Check whether the quarantine counts this pod: by its node, the time, and the scope."""
+        """Check whether the quarantine counts this pod: by its node, its failure, the time and the scope."""
         if domain := health.spec.domain:
             node = self._store.nodes.named("", loss.node)
             if not node or node.labels.get(domain.key) != domain.value:
                 return False
         elif health.name != loss.node:
+            return False
+        # Crashes count under an admin's probe that fails, and from the beginning of a quarantine for crashes.
+        if loss.crashed and not any(
+            fault.name.startswith("probe:")
+            or (fault.reason == Reason.PODS_CRASH and incident.since <= loss.at)
+            for fault in health.status.faults
+        ):
             return False
         scope = incident.scope
         closed = {*scope.resources, *scope.device_classes, *scope.csi_drivers}
@@ -205,7 +212,10 @@ class Recorder:
                 avoidable=detour.mode == _OBSERVE and pod.created_at > record.since,
                 uses=self._uses(pod),
             )
-        if pod is None or self._a_quarantine_would_count(pod):
+            evidence = judge(pod, self._store.events_by_pod[pod.namespace, pod.uid], self._store.defaults)
+            loss = replace(loss, crashed=bool(pod.started_at) and not evidence)
+        # A quarantine counts no pod that the cluster's rules blame on its node only by comparison.
+        if not (pod and evidence) or evidence.verdict is Verdict.AVOID:
             for health in self._records_of(record.name):
                 for incident in health.status.incidents:
                     if self._covers(health, incident, loss):
@@ -215,12 +225,6 @@ class Recorder:
             if NodeHealth not in self._store.unserved and quarantine_mode(self._store, now) > Mode.DISABLED:
                 self._undecided.append(loss)
         self._ledger.add_loss(loss, detour, record)
-
-    def _a_quarantine_would_count(self, pod: Pod) -> bool:
-        """Check that the pod's failure points at its node by the cluster's rules, not only its workload's."""
-        store = self._store
-        evidence = judge(pod, store.events_by_pod[pod.namespace, pod.uid], store.defaults)
-        return evidence.verdict is Verdict.AVOID if evidence else not pod.started_at
 
     def _uses(self, pod: Pod) -> tuple[str, ...]:
         classes, drivers = device_classes_of(pod, self._store) or (), csi_drivers_of(pod, self._store)

@@ -70,6 +70,8 @@ class Loss(_Part, frozen=True, kw_only=True):
     at: float
     created_at: float = 0.0
     avoidable: bool = False
+    # Its program ran and failed, which only its workload's own rules hold against the node.
+    crashed: bool = False
     # Its extended resources, DeviceClasses and CSI drivers, to compare with a quarantine's scope.
     uses: tuple[str, ...] = ()
 
