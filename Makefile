@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 IMAGE ?= localhost/sidestep:0.1.0
 
-.PHONY: demo lab test test-unit test-package test-nodes bench check-alerts lint generate check-generated image
+.PHONY: demo lab test test-unit test-package test-ui test-nodes bench check-alerts lint generate check-generated image
 demo: .venv/.lab
 	@$(BIN)/sidestep demo
 
@@ -18,6 +18,10 @@ test-unit: .venv/.dev
 
 test-package: .venv/.dev
 	$(BIN)/pytest -q tests/package
+
+# Needs `chromium` on PATH, or its path in CHROMIUM.
+test-ui: .venv/.dev
+	$(BIN)/pytest -q tests/ui
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -6,12 +6,12 @@ import platform
 import sys
 import time
 
-from benchmarks import blame, churn, creation, decision, in_force, limit, recovery, start_up, storm
+from benchmarks import blame, churn, creation, decision, in_force, limit, page, recovery, start_up, storm
 from sidestep.cli.output import print_table
 
 ALL = {
     module.__name__.rpartition(".")[2]: module
-    for module in (blame, recovery, in_force, creation, decision, limit, start_up, storm, churn)
+    for module in (blame, recovery, in_force, creation, decision, limit, start_up, storm, churn, page)
 }
 
 

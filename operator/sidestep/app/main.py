@@ -30,6 +30,7 @@ COMMANDS = {
     "run": "sidestep.app.run",
     "status": "sidestep.steering.commands.status",
     "trust": "sidestep.nodehealth.commands.overrides:trust",
+    "ui": "sidestep.ui.command",
     "uninstall": "sidestep.admin.uninstall",
 }
 

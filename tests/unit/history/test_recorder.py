@@ -157,3 +157,13 @@ def test_size_and_age_are_bounded_and_the_report_says_what_was_dropped(cluster):
     cluster.save()
     assert (len(cluster.stored.counts), cluster.stored.detours) == (30 * 24 + 1, ())
     assert cluster.stored.checkpoint.undecided == ()
+
+
+def test_a_detour_that_was_cleared_with_no_leader_ends_when_the_next_one_starts(cluster):
+    detour = cluster.detour(cluster.rejected())
+    cluster.save()
+    cluster.recorder = None
+    cluster.store.detours.remove(detour.uid)
+    cluster.now += 10
+    assert cluster.lead().recorder.changed
+    assert cluster.report().incidents[0].until == cluster.now

@@ -43,7 +43,7 @@ class Recorder:
 
     def __init__(self, store: Store, stored: Status, now: float) -> None:
         # Whether anything has been seen since `status` was last called that may have changed it.
-        self.changed = False
+        self.changed = True
         self._store = store
         self._ledger = Ledger(stored)
         self._inexact_at = stored.inexact_at

@@ -31,6 +31,7 @@ The lab is running, with {nodes} nodes. In another terminal:
   sidestep status
   sidestep lab mend node-0
 
+To watch it in a browser, run `sidestep ui` there too, and open the URL that it prints.
 Logs are in {folder}. Ctrl-C stops the lab and removes all of it."""
 _FAULT_LIST = "\b\nFaults:\n" + "\n".join(f"  {name:15} {f.summary}" for name, f in faults.FAULTS.items())
 _USE_THE_LAB = "set KUBECONFIG as `sidestep lab` printed it"

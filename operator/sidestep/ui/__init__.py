@@ -1,0 +1,1 @@
+"""`sidestep ui`: a read-only page over every feature, served on loopback."""

@@ -1,0 +1,119 @@
+"""The page's picture of the cluster: one Store that watches keep current, and what is known to be missing."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from cachetools import LRUCache
+
+from sidestep.capacity.core.tally import Tally
+from sidestep.cli.notes import operator_notes
+from sidestep.evidence.quarantine import quarantine_mode
+from sidestep.history.reader import HISTORY
+from sidestep.kube import resources, sources
+from sidestep.kube.client import Client
+from sidestep.kube.discovery import server_version
+from sidestep.kube.owners import Owners
+from sidestep.model.errors import SidestepError
+from sidestep.model.modes import Mode
+from sidestep.model.names import GROUP
+from sidestep.model.namespace import Namespace
+from sidestep.model.record import Record
+from sidestep.model.store import Store
+from sidestep.ui.watch import Access, Watch
+
+T = TypeVar("T")
+_OPERATOR_EVERY = 5.0
+
+
+class Stale(NamedTuple):
+    since: float
+    error: str
+
+
+class LiveCluster:
+    def __init__(self, client: Client, namespace: str, operator_namespace: str) -> None:
+        self.client = client
+        # The one that is shown to a user who may not see them all.
+        self.namespace = namespace
+        self.store = Store()
+        self.tally = Tally(self.store)
+        self.owners = Owners(client)
+        self.watches: dict[type[Record], Watch] = {}
+        self._operator_namespace = operator_namespace
+        self._operator_notes: list[str] = []
+        self._answers: LRUCache[Hashable, tuple[float, asyncio.Future[Any]]] = LRUCache(maxsize=64)
+
+    async def discover(self) -> None:
+        """Find out what the cluster serves. This raises an error if it cannot be reached."""
+        client = self.client
+        self.store.server_version = await server_version(client)
+        devices = (*await sources.dra_sources(client), *await sources.device_sources(client))
+        for source in (*sources.CORE, sources.NODE_HEALTH, HISTORY, *devices):
+            self.watches[source.kind] = Watch(client, self.store, source, self.namespace)
+        await self._read_operator()
+
+    async def run(self) -> None:
+        """Keep the Store current until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            for watch in self.watches.values():
+                group.create_task(watch.run())
+            await self.loaded()
+            while True:
+                with contextlib.suppress(SidestepError):  # The watches report a lost API server.
+                    await self._read_own_namespace()
+                    await self._read_operator()
+                await self.client.clock.sleep(_OPERATOR_EVERY)
+
+    async def loaded(self) -> None:
+        for watch in self.watches.values():
+            await watch.tried.wait()
+
+    async def _read_operator(self) -> None:
+        self._operator_notes = await operator_notes(self.client, self._operator_namespace, self.store)
+
+    async def _read_own_namespace(self) -> None:
+        """Get the one namespace that a tenant may read but not list, since it may opt the workloads in."""
+        if self.access(Namespace) is Access.FORBIDDEN and (
+            body := await self.client.get(resources.NAMESPACES, "", self.namespace)
+        ):
+            sources.NAMESPACES.put(self.store, body)
+
+    async def at_most_every(self, seconds: float, question: Hashable, read: Callable[[], Awaitable[T]]) -> T:
+        """Return what `read` does, sharing one answer or error between all requests for this long."""
+        now, known = self.client.clock.monotonic(), self._answers.get(question)
+        if known is None or (known[1].done() and now - known[0] >= seconds):
+            known = self._answers[question] = (now, asyncio.ensure_future(read()))
+        answer: T = await asyncio.shield(known[1])
+        return answer
+
+    def access(self, kind: type[Record]) -> Access:
+        return self.watches[kind].access if kind in self.watches else Access.MISSING
+
+    @property
+    def stale(self) -> Stale | None:
+        """The oldest failure of any watch, or None while all are current."""
+        return min((Stale(w.failing_since, w.error) for w in self.watches.values() if w.error), default=None)
+
+    def notes(self, kinds: tuple[type[Record], ...], now: float) -> Iterator[str]:
+        """Yield what limits a page about these kinds: missing CRDs and rights, and the operator's mode."""
+
+        def having(access: Access) -> list[resources.Resource]:
+            return [w.source.resource for k, w in self.watches.items() if k in kinds and w.access is access]
+
+        if missing := [str(resource) for resource in having(Access.MISSING) if resource.group == GROUP]:
+            yield f"Missing CRDs: {', '.join(missing)}. `sidestep doctor` says how to install them."
+        rights = [f"You see only the namespace {self.namespace}."] if having(Access.NAMESPACE) else []
+        if forbidden := [resource.plural for resource in having(Access.FORBIDDEN)]:
+            rights.append(f"You may not list {', '.join(forbidden)}, so this page leaves them out.")
+        if rights:
+            yield " ".join(rights)
+        yield from self._operator_notes
+        if (
+            not (missing or self._operator_notes)
+            and (mode := quarantine_mode(self.store, now)) < Mode.ENFORCE
+        ):
+            ceiling, source = self.store.ceiling(now)
+            cause = source if ceiling is mode else "nodeHealth.mode in the policy default"
+            yield f"Node health is in the mode {mode}, because of {cause}, so no quarantine steers pods."

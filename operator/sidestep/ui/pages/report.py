@@ -1,0 +1,23 @@
+"""The page of `sidestep report`, with pods lost and steered over time."""
+
+from sidestep.history.core.report import build_report, parse_window
+from sidestep.history.core.stored import IncidentHistory
+from sidestep.model.nodehealth import NodeHealth
+from sidestep.ui.cluster import LiveCluster
+from sidestep.ui.pages.page import Page, Query
+
+_WINDOWS = ("1h", "6h", "24h", "7d", "30d")
+_DEFAULT = "7d"
+
+
+async def page(cluster: LiveCluster, query: Query) -> Page:
+    since, kinds = query["since"] or _DEFAULT, (NodeHealth, IncidentHistory)
+    report = build_report(cluster.store, parse_window(since), query.now)
+    readable = not cluster.store.unserved.issuperset(kinds)
+    values = {
+        "report": report if readable else None,
+        "since": since,
+        "windows": dict.fromkeys((*_WINDOWS, since)),
+        "incidents": [r for r in report.incidents if query.finds(r.node, r.kind, r.reason, r.scope, r.mode)],
+    }
+    return Page("report.html", "Report", values, "/report", kinds, report.notes if readable else ())
