@@ -12,7 +12,7 @@ from scripts import ROOT, dashboard, manifests, reference
 # Nothing but generated files lives in these, so any other file there is left over.
 OWNED = ("manifests/base", "manifests/components", "docs/reference")
 # The exceptions, which are written by hand.
-HAND_WRITTEN = {"docs/reference/quota.md"}
+HAND_WRITTEN = {"docs/reference/node-health.md", "docs/reference/quota.md"}
 
 
 def derived() -> dict[str, str]:
