@@ -11,7 +11,7 @@ lab: .venv/.lab
 	@$(BIN)/sidestep lab
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadfile
 
 test-unit: .venv/.dev
 	$(BIN)/pytest -q -n 2 tests/unit
