@@ -99,6 +99,27 @@ spec:
                   description: Revisions that have started a pod since the failures began, and so are free of maxAvoidedPercent.
                   items: {type: string}
                 lastEvictionAt: {type: string, format: date-time, description: When Sidestep last evicted one of its pods.}
+                movingUntil:
+                  type: string
+                  format: date-time
+                  description: Until then, a new pod must avoid every node where its revision failed, whatever maxAvoidedPercent says.
+                trials:
+                  type: array
+                  description: Revisions of which one pod is moved, to see whether the node or the workload is at fault. Newest first.
+                  maxItems: 10
+                  items:
+                    type: object
+                    properties:
+                      revision: {type: string, description: "The controller's UID, and its controller-revision-hash if any."}
+                      template: {type: string, description: Identifies a custom controller's template. A new one ends the trial.}
+                      node: {type: string, description: The node on which the pod failed.}
+                      pod: {type: string, description: The shortened UID of the pod that is moved.}
+                      step: {type: string, maxLength: 128, description: The step of starting at which it failed.}
+                      reason: {type: string, maxLength: 128, description: The reason of the failure.}
+                      message: {type: string, maxLength: 512, description: The message of the failure.}
+                      since: {type: string, format: date-time, description: When the trial began.}
+                      seenAt: {type: string, format: date-time, description: "When the revision last had pods, to within half an hour."}
+                      failedAgainOn: {type: string, description: "Another node on which it failed alike. If set, the workload is at fault."}
                 refusals:
                   type: array
                   description: The pods whose last eviction was refused, by the API server or the rate limit, oldest first.

@@ -9,7 +9,17 @@ from sidestep.model import names
 from sidestep.model.detour import Detour, detour_name
 from sidestep.model.event import PodEvent
 from sidestep.model.node import Node
-from sidestep.model.nodehealth import EVERY_POD, NodeHealth, Spec, State, Status
+from sidestep.model.nodehealth import (
+    EVERY_POD,
+    Fault,
+    NodeHealth,
+    ProbeRun,
+    Reason,
+    Result,
+    Spec,
+    State,
+    Status,
+)
 from sidestep.model.owner import JobBudget, Owner
 from sidestep.model.pod import Pod
 from sidestep.model.policy import parse_policy
@@ -64,6 +74,14 @@ class Scene:
 
     def release(self, name):
         self.store.node_health.remove(name, final=False)
+
+    def probe(self, name, *, passed=True, at=None):
+        """Stores a probe's result. A node that fails is over the cap, and so not quarantined."""
+        run = ProbeRun(result=Result.PASSED if passed else Result.FAILED, at=at or self.now)
+        status = Status(reason=Reason.PROBE_PASSED, probes=(run,))
+        if not passed:
+            status = replace(status, state=State.SUSPECT, reason=Reason.CAP_REACHED, faults=(Fault(),))
+        self.store.node_health.put(NodeHealth(name=name, uid=f"health-{name}", status=status))
 
     def draft(self, node="", **fields):
         uid = self.uid()

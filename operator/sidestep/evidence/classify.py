@@ -10,7 +10,7 @@ from sidestep.evidence.types import Evidence, troubled_since
 from sidestep.model.containers import Trouble
 from sidestep.model.event import PodEvent
 from sidestep.model.pod import Pod
-from sidestep.model.policy import Rule, Settings, Verdict
+from sidestep.model.policy import Settings, Verdict
 
 # A healthy kubelet also needs a moment to report, however short `stuckAfter` is.
 _SHORTEST_SILENCE = 10.0
@@ -45,14 +45,10 @@ def rejected(pod: Pod) -> bool:
     return evidence is not None and evidence.rule in (rules.REJECTED, rules.PROVIDER_FAILED)
 
 
-def _matches(rule: Rule, reasons: frozenset[str], reason: str, message: str) -> bool:
-    return (not reasons or reason in reasons) and (rule.message is None or bool(rule.message(message)))
-
-
 def _from_failed_pod(pod: Pod) -> Evidence | None:
     """Classify a pod in the phase Failed."""
     for rule in rules.FAILED:
-        if _matches(rule, rule.pod_reasons, pod.reason, pod.message):
+        if rules.matches(rule, rule.pod_reasons, pod.reason, pod.message):
             return Evidence(
                 verdict=rule.verdict, rule=rule.name, reason=pod.reason or "Rejected", message=pod.message
             )
@@ -65,7 +61,9 @@ def _from_containers(pod: Pod, events: Sequence[PodEvent], settings: Settings | 
     """Classify the containers' states. `settings` is None for a Failed pod, which counts at once."""
     for rule in rules.CONTAINERS if pod.troubles else ():
         for trouble in pod.troubles:
-            if trouble.reason in rule.container_reasons and not trouble.recovered:
+            if not trouble.recovered and rules.matches(
+                rule, rule.container_reasons, trouble.reason, trouble.message
+            ):
                 since = troubled_since(pod, events)
                 return None if since is None else _evidence(rule.verdict, rule.name, trouble, since, settings)
     return None
@@ -91,9 +89,14 @@ def _from_waiting_pod(pod: Pod, events: Sequence[PodEvent], settings: Settings) 
         return _evidence(Verdict.AVOID, rules.PROVIDER_FAILED, virtual, pod.bound_at, settings)
     if pod.has_sandbox or pod.troubles:
         return None
-    matches = [(rule, event) for event in events if (rule := _event_rule(event))]
+    matches = [(rule, event) for event in events if (rule := rules.for_event(event))]
     # A general volume time-out follows any cause, even a missing Secret, so prefer the cause.
     matches = [match for match in matches if match[0].name != rules.VOLUME_TIMEOUT] or matches
+    # While a volume's ownership is being changed, other calls on it are bound to time out.
+    if any(rule.name == rules.OWNERSHIP_CHANGE for rule, _ in matches):
+        matches = [
+            (r, e) for r, e in matches if r.name != rules.VOLUME_FAILED or not rules.is_timeout(e.message)
+        ]
     if matches:
         rule, event = matches[-1]
         # Time spent waiting through no fault of the node is not held against it.
@@ -105,10 +108,3 @@ def _from_waiting_pod(pod: Pod, events: Sequence[PodEvent], settings: Settings) 
         evidence = _evidence(Verdict.AVOID, rules.SILENT, silence, pod.bound_at, settings)
         return replace(evidence, after=max(evidence.after, _SHORTEST_SILENCE))
     return None
-
-
-def _event_rule(event: PodEvent) -> Rule | None:
-    return next(
-        (rule for rule in rules.EVENTS if _matches(rule, rule.event_reasons, event.reason, event.message)),
-        None,
-    )

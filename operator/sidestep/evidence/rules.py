@@ -18,6 +18,14 @@ REJECTED = "rejected by the kubelet"
 PROVIDER_FAILED = "virtual node cannot run it"
 SILENT = "the kubelet never took it up"
 VOLUME_TIMEOUT = "volumes timed out"
+VOLUME_FAILED = "volume cannot be attached or mounted"
+CONTAINER_FAILED = "container cannot be created or started"
+KUBELET_CONFIGURATION = "the kubelet cannot configure a container"
+OWNERSHIP_CHANGE = "its volume's ownership is being changed"
+# The names of the signs, which `signs.py` finds.
+HUNG = "it has not started"
+CRASHING = "it keeps crashing"
+NEVER_READY = "it has not turned Ready"
 
 
 def _rule(
@@ -45,9 +53,22 @@ FAILED = (
     _rule(REJECTED, _AVOID, message=r"^Pod "),  # Older kubelets.
 )
 
+_OBJECT = "secret|configmap|serviceaccount|persistentvolumeclaim|resourceclaim|secretproviderclass"
+_MISSING = (
+    rf'(?i)({_OBJECT})[a-z0-9.-]{{0,40}} \\?"[^"]{{0,254}}" not found|references non-existent'
+    r"|PVC is (not bound|being deleted)|ResourceClaim not created yet"
+)
+
 # For the reason that a container is waiting or has terminated.
 CONTAINERS = (
-    _rule("missing or invalid configuration", _IGNORE, container="CreateContainerConfigError"),
+    # A short cut for the usual mistakes. Any other wording costs its workload one trial.
+    _rule(
+        "missing or invalid configuration",
+        _IGNORE,
+        container="CreateContainerConfigError",
+        message=rf"{_MISSING}|^$|couldn't find key|runAsNonRoot|non-root policy",
+    ),
+    _rule(KUBELET_CONFIGURATION, _IF_ELSEWHERE, container="CreateContainerConfigError"),
     _rule("bad image name", _IGNORE, container="InvalidImageName"),
     _rule(
         "image cannot be pulled",
@@ -56,7 +77,7 @@ CONTAINERS = (
         "SignatureValidationFailed",
     ),
     _rule(
-        "container cannot be created or started",
+        CONTAINER_FAILED,
         _IF_ELSEWHERE,
         container="CreateContainerError RunContainerError StartError ContainerCannotRun PreCreateHookError "
         "PreStartHookError",
@@ -65,10 +86,16 @@ CONTAINERS = (
 
 _VOLUME = "FailedMount FailedAttachVolume FailedMapVolume"
 _DRA = "FailedPrepareDynamicResources"
-_OBJECT = "secret|configmap|serviceaccount|persistentvolumeclaim|resourceclaim|secretproviderclass"
-_MISSING = (
-    rf'(?i)({_OBJECT})[a-z0-9.-]{{0,40}} \\?"[^"]{{0,254}}" not found|references non-existent'
-    r"|PVC is (not bound|being deleted)|ResourceClaim not created yet"
+# Kubernetes and each driver have words of their own for a volume that another node has not let go of yet.
+_HELD_ELSEWHERE = (
+    r"(?i)Multi-Attach|wait\w* (for|on) .{0,20}detach|being detached|attachment is being deleted"
+    r"|(already|still|currently) (exclusively )?(attached|published|in use|(being )?used)"
+    r"|(attached to|published to|in use by|used by) (another|a different)|VolumeInUse"
+)
+# A call that ran out of time, or a retry that was turned away because the first call is still going on.
+_TIMEOUT = re.compile(
+    r"(?i)tim(ed|ing)[ -]out|time-?out|deadline ?exceeded|code = Aborted|operation .{0,300}already exists"
+    r"|in progress|is reserved"
 )
 
 # For the events of a pod that has no sandbox yet. Events that match none of these say nothing.
@@ -78,15 +105,16 @@ EVENTS = (
         "its volume is still attached elsewhere",
         _IGNORE,
         event=_VOLUME,
-        message=r"Multi-Attach|ReadWriteOncePod access mode and is already in use",
+        message=_HELD_ELSEWHERE,
     ),
+    _rule(OWNERSHIP_CHANGE, _IGNORE, event="VolumePermissionChangeInProgress"),
     _rule(
         VOLUME_TIMEOUT,
         _AVOID,
         event="FailedMount",
         message=r"(?s)^Unable to (attach or )?mount volumes.*(timed out|timeout expired|deadline exceeded)",
     ),
-    _rule("volume cannot be attached or mounted", _AVOID, event=_VOLUME),
+    _rule(VOLUME_FAILED, _AVOID, event=_VOLUME),
     _rule("sandbox cannot be created", _AVOID, event="FailedCreatePodSandBox FailedPodSandBoxStatus"),
     _rule("network not ready", _AVOID, event="NetworkNotReady"),
     _rule("cgroup or folders cannot be created", _AVOID, event="FailedCreatePodContainer"),
@@ -96,6 +124,31 @@ EVENTS = (
     _rule("DRA driver failed", _AVOID, event=_DRA),
     _rule("image is being pulled", _IGNORE, event="Pulling"),
 )
+
+_STEPS = {rule.name: rule.name for rule in (*CONTAINERS, *EVENTS) if rule.verdict != _IGNORE}
+_STEPS[VOLUME_TIMEOUT] = VOLUME_FAILED
+
+
+def matches(rule: Rule, reasons: frozenset[str], reason: str, message: str) -> bool:
+    """Check a built-in rule. `reasons` are those of its fields that apply."""
+    return (not reasons or reason in reasons) and (rule.message is None or bool(rule.message(message)))
+
+
+def for_event(event: PodEvent) -> Rule | None:
+    """Return the built-in rule that the event of a pod without a sandbox matches."""
+    return next((r for r in EVENTS if matches(r, r.event_reasons, event.reason, event.message)), None)
+
+
+def step_of(evidence: Evidence | None) -> str:
+    """Return the step of starting that has failed, or an empty string for evidence of anything else.
+
+    Two pods fail alike if their steps are the same. Messages name pods and nodes, so they are not compared.
+    """
+    return _STEPS.get(evidence.rule, "") if evidence else ""
+
+
+def is_timeout(message: str) -> bool:
+    return bool(_TIMEOUT.search(message))
 
 
 # Users' patterns are tried on a bounded amount of text, however many events a pod has.

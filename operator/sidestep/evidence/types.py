@@ -26,6 +26,10 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     after: float = 0.0
     # True for a lasting state, such as a failing mount; False for a single failure, such as an exit.
     stuck: bool = False
+    # Only a trial can tell whether the node is at fault, so one pod at most is moved for it.
+    unclear: bool = False
+    # Why it does not count, where that took more than its rule to decide.
+    outcome: str = ""
 
     @property
     def due(self) -> float:
@@ -41,6 +45,10 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     def blames(self) -> bool:
         """Whether the verdict can count against the node."""
         return self.verdict != Verdict.IGNORE
+
+    def excused(self, outcome: str) -> "Evidence":
+        """Return this as evidence that does not count, with the sentence that says why."""
+        return msgspec.structs.replace(self, verdict=Verdict.IGNORE, outcome=outcome)
 
 
 def troubled_since(pod: Pod, events: Sequence[PodEvent]) -> float | None:

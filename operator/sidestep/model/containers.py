@@ -22,6 +22,7 @@ class Trouble(msgspec.Struct, frozen=True, gc=False):
     # The container is running again.
     recovered: bool = False
     container: str = ""
+    restarts: int = 0
 
 
 def first_start(status: Json, containers: list[Json], ready: Json, bound_at: float) -> float:
@@ -47,7 +48,15 @@ def first_start(status: Json, containers: list[Json], ready: Json, bound_at: flo
     return bound_at if status.get("phase") in ("Running", "Succeeded") and not containers else 0.0
 
 
-def parse_trouble(state: Json, *, recovered: bool = False, container: str = "") -> Trouble:
+def only_init_ran(status: Json) -> bool:
+    """Check that the pod has init containers, that all have succeeded, and that no other has run."""
+    init, main = status.get("initContainerStatuses") or (), status.get("containerStatuses") or []
+    if not init or any(((c.get("state") or {}).get("terminated") or {}).get("exitCode") != 0 for c in init):
+        return False
+    return not first_start(status, main, {}, 1.0)
+
+
+def parse_trouble(state: Json, *, recovered: bool = False, container: str = "", restarts: int = 0) -> Trouble:
     """Read a container's waiting or terminated state, or a pod condition."""
     return Trouble(
         sys.intern(clip(state.get("reason") or "", 128)),
@@ -56,6 +65,7 @@ def parse_trouble(state: Json, *, recovered: bool = False, container: str = "") 
         parse_time(state.get("finishedAt")),
         recovered,
         sys.intern(container),
+        restarts,
     )
 
 
@@ -66,7 +76,10 @@ def troubles_of(containers: list[Json]) -> tuple[Trouble, ...]:
         name, state = container.get("name", ""), container.get("state") or {}
         ended = state.get("terminated") or (container.get("lastState") or {}).get("terminated") or {}
         if ended.get("exitCode"):
-            found.append(parse_trouble(ended, recovered="running" in state, container=name))
+            restarts = container.get("restartCount") or 0
+            found.append(
+                parse_trouble(ended, recovered="running" in state, container=name, restarts=restarts)
+            )
         waiting = state.get("waiting") or {}
         if waiting.get("reason") not in (None, "ContainerCreating", "PodInitializing"):
             found.append(parse_trouble(waiting, container=name))

@@ -12,6 +12,7 @@ from sidestep.model.times import format_time, parse_time
 
 MAX_NODES = 100
 MAX_REFUSALS = 100
+MAX_TRIALS = 10
 GROUP_KIND = "Group"
 
 
@@ -54,6 +55,29 @@ class Refusal(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     message: str = ""
 
 
+class Trial(msgspec.Struct, frozen=True, kw_only=True, gc=False, rename="camel"):
+    """The move of one pod, which shows whether a revision's failure is its node's fault or its own."""
+
+    revision: str = ""
+    # Set only for a custom controller, whose revision stays the same when its template changes.
+    template: str = ""
+    node: str = ""
+    # The short UID of the pod that is moved.
+    pod: str = ""
+    # The step of starting at which it failed.
+    step: str = ""
+    reason: str = ""
+    message: str = ""
+    since: float = 0.0
+    # When the revision was last seen to have pods, to within half an hour.
+    seen_at: float = 0.0
+    failed_again_on: str = ""
+
+    @property
+    def workload_at_fault(self) -> bool:
+        return bool(self.failed_again_on)
+
+
 class Detour(Record, frozen=True, kw_only=True, gc=False):
     """One workload's node records, back-offs and conditions."""
 
@@ -71,11 +95,14 @@ class Detour(Record, frozen=True, kw_only=True, gc=False):
     last_eviction_at: float = 0.0
     refusals: tuple[Refusal, ...] = ()
     conditions: tuple[Condition, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    # Until then a new pod may replace an evicted one, and must avoid every node where its revision failed.
+    moving_until: float = 0.0
 
     @property
     def empty(self) -> bool:
         """Whether it holds nothing worth storing."""
-        return not (self.nodes or self.ended or self.backoffs)
+        return not (self.nodes or self.ended or self.backoffs or self.trials)
 
     def avoided(self, now: float) -> list[NodeRecord]:
         """Return the records that have not expired, newest first."""
@@ -84,6 +111,9 @@ class Detour(Record, frozen=True, kw_only=True, gc=False):
 
     def backoff(self, revision: str) -> Backoff | None:
         return next((backoff for backoff in self.backoffs if backoff.revision == revision), None)
+
+    def trial(self, revision: str) -> Trial | None:
+        return next((trial for trial in self.trials if trial.revision == revision), None)
 
 
 def workload_id(workload: Ref) -> tuple[str, str, str, str]:
@@ -98,7 +128,7 @@ def detour_name(workload: Ref) -> str:
     return f"{stem}-{digest.hexdigest()[:10]}"
 
 
-_TIMES = ("since", "lastFailureAt", "expiresAt")
+_TIMES = ("since", "lastFailureAt", "expiresAt", "seenAt")
 
 
 def _read_time(text: str | None) -> float:
@@ -139,6 +169,8 @@ def parse_detour(body: Json) -> Detour:
         last_eviction_at=_read_time(status.get("lastEvictionAt")),
         refusals=msgspec.convert(status.get("refusals") or (), tuple[Refusal, ...]),
         conditions=parse_conditions(status),
+        trials=msgspec.convert(_load(status.get("trials")), tuple[Trial, ...]),
+        moving_until=_read_time(status.get("movingUntil")),
     )
 
 
@@ -158,6 +190,8 @@ def detour_status(detour: Detour) -> Json:
     # In a merge patch, null removes a field.
     status["modeSource"] = detour.mode_source or None
     status["refusals"] = _dump(detour.refusals) or None
+    status["trials"] = _dump(detour.trials) or None
+    status["movingUntil"] = format_time(detour.moving_until) if detour.moving_until else None
     status["until"] = format_time(max(record.expires_at for record in detour.nodes)) if detour.nodes else None
     if detour.last_eviction_at:
         status["lastEvictionAt"] = format_time(detour.last_eviction_at, "milliseconds")

@@ -8,7 +8,7 @@ from functools import lru_cache
 import msgspec
 
 from sidestep.model import kueue, names
-from sidestep.model.containers import Trouble, first_start, parse_trouble, troubles_of
+from sidestep.model.containers import Trouble, first_start, only_init_ran, parse_trouble, troubles_of
 from sidestep.model.exclusions import Exclusions, parse_exclusions
 from sidestep.model.placement import Placement, parse_placement
 from sidestep.model.record import (
@@ -26,6 +26,8 @@ from sidestep.model.requests import Resources, pod_requests
 from sidestep.model.times import parse_time
 from sidestep.model.tools import tool_group
 from sidestep.model.version import NEWEST, Version
+
+HAS_NODE_NAME = "it was created with a nodeName"
 
 
 class PodClaim(msgspec.Struct, frozen=True, gc=False):
@@ -78,6 +80,13 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     index_failures: int = 0
     # The drivers of its inline CSI volumes.
     inline_csi_drivers: tuple[str, ...] = ()
+    restart_policy: str = "Always"
+    has_fs_group: bool = False
+    # When it last turned Ready; 0 while it is not.
+    ready_since: float = 0.0
+    was_ready: bool = False
+    # Its init containers have all succeeded, and no other container has run.
+    only_init_ran: bool = False
     # Its images without their tags, by which one-off Jobs are known to run the same program.
     program: str = ""
     # The name that a known tool's labels give it, such as "airflow/sales/load".
@@ -125,6 +134,8 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
     gates = tuple(gate["name"] for gate in spec.get("schedulingGates") or ())
     volumes = spec.get("volumes") or ()
     index_failures = (meta.get("annotations") or {}).get("batch.kubernetes.io/job-index-failure-count", "")
+    ready = conditions.get("Ready") or {}
+    is_ready, ready_changed = ready.get("status") == "True", parse_time(ready.get("lastTransitionTime"))
     return Pod(
         **identity(body),
         labels=shared(meta.get("labels")),
@@ -163,6 +174,12 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
         program=_program(tuple(container.get("image", "") for container in spec.get("containers") or ())),
         inline_csi_drivers=tuple(sys.intern(csi["driver"]) for v in volumes if (csi := v.get("csi"))),
+        restart_policy=sys.intern(spec.get("restartPolicy") or "Always"),
+        has_fs_group=(spec.get("securityContext") or {}).get("fsGroup") is not None,
+        ready_since=(ready_changed or bound_at) if is_ready else 0.0,
+        # A kubelet sets Ready to False as it takes the pod up, so a later change means that it was True.
+        was_ready=is_ready or ready_changed > (parse_time(status.get("startTime")) or bound_at) + 1,
+        only_init_ran=only_init_ran(status),
     )
 
 
@@ -198,7 +215,7 @@ def _exemption(meta: Json, controller: Ref | None) -> str:
     # A binding leaves no field manager, so a manager of nodeName means that it came with the pod.
     for entry in meta.get("managedFields") or ():
         if "f:nodeName" in (entry.get("fieldsV1") or {}).get("f:spec", ()):
-            return "it was created with a nodeName"
+            return HAS_NODE_NAME
     return ""
 
 

@@ -132,7 +132,6 @@ def batch():
             statuses = play(world, list(runs.values()), kubelets)
         told = [event["metadata"]["namespace"] for event in kube.events("WorkloadAtFault", "")]
         explained = world.cli("explain", "deploy/app0", "-n", "nfs-path-missing").stdout
-        print(explained, world.cli("status", "-A").stdout)
     return SimpleNamespace(runs=runs, kubelets=kubelets, statuses=statuses, told=told, explained=explained)
 
 
@@ -174,3 +173,10 @@ def test_start_failure(batch, case):
             line for line in batch.statuses if "suspect" in line.lower() or "quarantined" in line.lower()
         ]
         assert not [line for line in blamed if any(node in line for node in run.nodes)]
+
+
+def test_an_owner_whose_pod_was_moved_in_vain_is_told_once(batch):
+    everywhere = {case["id"] for case in CASES if case["where"] == "everywhere"}
+    assert len(batch.told) == len(set(batch.told))
+    assert {name for name in everywhere if batch.kubelets.evicted[name]} <= set(batch.told) <= everywhere
+    assert "The fault is the workload's own" in batch.explained

@@ -37,9 +37,12 @@ class Workload(RuleBasedStateMachine):
         nodes=st.integers(1, 4),
         job=st.sampled_from([None, None, {"limit": 0}]),
         percent=st.sampled_from([50, 100]),
+        crashes=st.sampled_from(["Observe", "Observe", "Enforce"]),
+        probes=st.booleans(),
     )
-    def start(self, nodes, job, percent):
-        self.spec = {"maxAvoidedPercent": percent, "stuckAfter": "5s"}
+    def start(self, nodes, job, percent, crashes, probes):
+        self.spec = {"maxAvoidedPercent": percent, "stuckAfter": "5s", "hungAfter": "20s", "crashes": crashes}
+        self.probes = probes
         self.scene = Scene(nodes, job=job, **self.spec)
         for number in range(nodes):
             self.scene.node(f"n{number}", labels=LABELS[f"n{number}"])
@@ -82,7 +85,20 @@ class Workload(RuleBasedStateMachine):
         self.create(gated=True)
 
     @rule(
-        fate=st.sampled_from(["rejected", "rejected", "stuck", "runs", "half ran", "no room"]),
+        fate=st.sampled_from(
+            [
+                "rejected",
+                "rejected",
+                "stuck",
+                "runs",
+                "half ran",
+                "no room",
+                "stuck",
+                "silent",
+                "crashes",
+                "ready",
+            ]
+        ),
         pick=st.integers(0, 3),
     )
     def schedule(self, fate, pick):
@@ -106,9 +122,27 @@ class Workload(RuleBasedStateMachine):
             pod = replace(pod, phase="Running", started_at=int(scene.now))
         elif fate == "half ran":
             pod = replace(pod, started_at=int(scene.now), troubles=(Trouble("ImagePullBackOff"),))
-        if fate != "rejected":
+        elif fate == "ready":
+            pod = replace(pod, phase="Running", started_at=int(scene.now), ready_since=int(scene.now))
+        elif fate == "crashes":
+            troubles = (Trouble("CrashLoopBackOff"),)
+            pod = replace(pod, phase="Running", started_at=int(scene.now), troubles=troubles)
+        if self.probes:
+            scene.probe(pod.node)
+        if fate not in ("rejected", "silent"):
             scene.event(pod, "FailedCreatePodSandBox")
         scene.store.pods.put(pod)
+
+    @rule(name=NODES)
+    def fail_probe(self, name):
+        if self.probes:
+            self.scene.probe(name, passed=False)
+
+    @rule()
+    def delete_a_waiting_pod(self):
+        if pod := next((pod for pod in self.scene.store.pods if pod.waiting), None):
+            self.scene.store.pods.remove(pod.uid)
+            self.failed.append(pod)
 
     @rule(seconds=st.sampled_from([0.5, 3, 11, 200, 301, 90_000]))
     def wait(self, seconds):
@@ -136,7 +170,7 @@ class Workload(RuleBasedStateMachine):
     @rule()
     def clear(self):
         self.scene.detour = replace(
-            self.scene.detour, nodes=(), ended=(), backoffs=(), proven=(), conditions=()
+            self.scene.detour, nodes=(), ended=(), backoffs=(), proven=(), conditions=(), trials=()
         )
 
     @invariant()
@@ -148,9 +182,17 @@ class Workload(RuleBasedStateMachine):
         self.failed = []
 
         enforcing = str(scene.store.defaults.mode) == "Enforce"
-        for eviction in plan.due(scene.now):
+        due = plan.due(scene.now)
+        assert sum(bool(e.member.evidence and e.member.evidence.unclear) for e in due) <= 1, "a second trial"
+        for eviction in due:
             assert enforcing
-            assert not eviction.member.pod.started_at, "a pod in which something ran was evicted"
+            if self.spec["crashes"] != "Enforce":
+                assert not eviction.member.pod.started_at, "a pod in which something ran was evicted"
+            assert not eviction.member.pod.ready_since, "a Ready pod was evicted"
+            if eviction.cause == "stuck":
+                assert not set(scene.avoidance().preferred) & self.usable(), "it may land on a failed node"
+                if any(trial.workload_at_fault for trial in plan.detour.trials):
+                    assert not eviction.member.evidence.unclear, "a pod was moved for its own fault"
             assert not scene.owner.job, "a Job lost its only try"
             scene.store.pods.remove(eviction.member.pod.uid)
         for pod, avoidance, lift in plan.adjustments:

@@ -7,6 +7,7 @@ from sidestep.model.record import Ref
 from sidestep.model.times import format_duration
 from sidestep.runtime.writer import Writer
 from sidestep.steering.controller import metrics
+from sidestep.steering.core import faults, trials
 from sidestep.steering.core.evictions import Eviction, for_restarting
 from sidestep.steering.core.plan import Plan
 from sidestep.steering.core.reasons import BlockReason, EventReason
@@ -46,6 +47,13 @@ def plan(writer: Writer, snapshot: Snapshot, decided: Plan, *, reported: Contain
             )
             writer.event(_involved_object(found), pod.namespace, EventReason.BACKING_OFF, text, warning=True)
 
+    told = {trial.revision for trial in before.trials if trial.workload_at_fault}
+    for trial in after.trials:
+        pods = (m for m in (*snapshot.members, *snapshot.failures) if m.pod.revision == trial.revision)
+        if trial.workload_at_fault and trial.revision not in told and (sample := next(pods, None)):
+            about, text = _involved_object(sample), trials.describe(trial)
+            writer.event(about, after.namespace, EventReason.WORKLOAD_AT_FAULT, text, warning=True)
+
     reasons = set()
     for eviction in (*decided.evictions, *for_restarting(snapshot.members, after)):
         if (block := eviction.obstacle) and block.reason not in reasons:
@@ -54,6 +62,18 @@ def plan(writer: Writer, snapshot: Snapshot, decided: Plan, *, reported: Contain
             text = eviction.held_back_by(block)
             reason = EventReason.WOULD_EVICT_POD if observed else EventReason.EVICTION_BLOCKED
             writer.event(_involved_object(eviction.member), pod.namespace, reason, text, warning=not observed)
+
+
+def only_reported(writer: Writer, weighed: Snapshot, now: float) -> None:
+    """Post an event for each node on which pods fail after starting, where `crashes` is only Observe."""
+    for found in faults.only_reported(weighed.members, now):
+        assert found.evidence
+        text = (
+            f"A pod fails on {found.pod.node} ({found.evidence.reason}), and its revision has been Ready on "
+            "another node. With `crashes: Enforce` in the policy, that node would be avoided"
+        )
+        about = _involved_object(found)
+        writer.event(about, found.pod.namespace, EventReason.FAILS_ON_ONE_NODE, text, warning=True)
 
 
 def evicted(writer: Writer, eviction: Eviction) -> None:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from cachetools import TTLCache
 
-from sidestep.evidence.failures import Failures
+from sidestep.evidence.failures import KEEP_FOR, Failures
 from sidestep.kube.client import ApiError
 from sidestep.kube.owners import ANY_AGE, FRESH
 from sidestep.model import names
@@ -20,13 +20,16 @@ from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore, H
 from sidestep.runtime.queue import WorkQueue
 from sidestep.steering.controller.actions import Actions
 from sidestep.steering.controller.owner_watches import OwnerWatches
+from sidestep.steering.core import pinned, reasons
 from sidestep.steering.core.cache import DetourCache, Key
 from sidestep.steering.core.gates import Adjustment
-from sidestep.steering.core.prefilter import held_by_us, patience, suspicion
+from sidestep.steering.core.prefilter import earliest_sign, held_by_us, patience, suspicion
 from sidestep.steering.core.quarantines import changes_steering, might_be_steered
 
 # Seconds between looks. Added to the owner cache's 5 s, a changed annotation takes effect within 10 s.
 RECHECK = 4.0
+# The most seconds between looks at a pod with a sign, which counts only as its siblings and its node change.
+_COMPARE_EVERY = 30.0
 # If a pod's owners still cannot be read this long after its creation, our gates are removed anyway.
 _GATE_TIMEOUT = 20.0
 
@@ -38,9 +41,9 @@ class _Runtime(HasClient, HasClock, HasOwners, HasStore, HasSynced, HasWriter, P
 class PodController:
     """Watches pods and their events, reads the owners of those that matter, and passes them on.
 
-    A pod matters if it has failed, looks stuck, waits because of Sidestep, is gated during a quarantine, or
-    is in a namespace that has Detours. `hand_over(key, pod_uid)` queues its workload. Followers only collect
-    failures.
+    A pod matters if it has failed, is or was deleted stuck, is not Ready, waits because of Sidestep, is gated
+    during a quarantine, or is in a namespace that has Detours. `hand_over(key, pod_uid)` queues its workload.
+    Followers only collect failures.
     """
 
     def __init__(
@@ -63,6 +66,11 @@ class PodController:
         self._annotations_checked: TTLCache[object, bool] = TTLCache(
             maxsize=10_000, ttl=ANY_AGE, timer=runtime.clock.monotonic
         )
+        self._loops = pinned.RejectionLoops(runtime.clock.monotonic)
+        # The pods that began a rejection loop, until their workload's owner has been told.
+        self._looping: TTLCache[str, Pod] = TTLCache(
+            maxsize=1000, ttl=KEEP_FOR, timer=runtime.clock.monotonic
+        )
         self._store.pods.listen(self._pod_changed)
         self._store.events.listen(self._event_changed)
         self._gated = self._store.pods.index(lambda pod: (True,) if pod.gates else ())
@@ -76,9 +84,18 @@ class PodController:
             self.queue.add(uid)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if new is None or not self._runtime.synced.is_set():
+        if not self._runtime.synced.is_set():
             return
-        if new.phase == "Failed" and not (old and old.phase == "Failed") and suspicion(new, self._store):
+        if old and old.waiting and (new is None or new.deleted_at) and suspicion(old, self._store):
+            self._failures.add(old, self._clock.now())
+            self.queue.add(old.uid)
+        if new is None:
+            return
+        just_failed = new.phase == "Failed" and not (old and old.phase == "Failed")
+        if just_failed and self._loops.begins_with(new):
+            self._looping[new.uid] = new
+            self.queue.add(new.uid)
+        elif just_failed and suspicion(new, self._store):
             self._failures.add(new, self._clock.now())
             self.queue.add(new.uid)
         elif self.queue.running:
@@ -112,6 +129,8 @@ class PodController:
             self.queue.add(pod.uid)
         elif pod.live and (evidence := suspicion(pod, self._store)):
             self.queue.add(pod.uid, patience(evidence, self._clock.now()))
+        elif sign := earliest_sign(pod, self._store):
+            self.queue.add(pod.uid, max(sign.due - self._clock.now(), RECHECK))
 
     def _has_unchecked_annotations(self, pod: Pod) -> bool:
         """Check whether this is the first pod seen of its controller, or with these annotations.
@@ -142,10 +161,11 @@ class PodController:
     async def _reconcile(self, uid: str) -> float | None:
         """Find the pod's workload and queue it if needed. Return the seconds until the next look, or None."""
         failure = self._failures.get(uid)
-        pod = failure.pod if failure else self._store.pods.get(uid)
+        pod = failure.pod if failure else self._looping.get(uid) or self._store.pods.get(uid)
         if pod is None:
             return None
-        evidence = suspicion(pod, self._store) if pod.live else None
+        evidence = suspicion(pod, self._store) if pod.live and not failure else None
+        sign = None if failure or evidence else earliest_sign(pod, self._store)
         if (
             evidence
             and (wait := patience(evidence, self._clock.now())) > 0
@@ -161,8 +181,8 @@ class PodController:
                 await self._actions.adjust(Adjustment(pod, None, lift), None)
             raise
         subject = subject_of(pod, chain, self._store, self._clock.now())
+        about = chain[-1].ref if chain else pod.ref
         for reason, message in subject.opt_in.warnings:
-            about = chain[-1].ref if chain else pod.ref
             self._runtime.writer.event(about, pod.namespace, reason, message, warning=True)
         # Only for a pod in trouble, since most clusters have pods under kinds that we may not read.
         if urgent and chain and (top := chain[-1]).forbidden:
@@ -173,12 +193,26 @@ class PodController:
 
         key = (pod.namespace, subject.workload)
         opted_in = subject.mode > Mode.DISABLED and not subject.alone
+        if self._looping.pop(uid, None) and opted_in:
+            text = pinned.describe(pod)
+            self._runtime.writer.event(
+                about, pod.namespace, reasons.EventReason.REJECTION_LOOP, text, warning=True
+            )
+        compare = sign is not None and sign.due <= self._clock.now()
         patchable = subject.mode == Mode.ENFORCE and self._can_be_patched(pod)
-        if held_by_us(pod) or patchable or (opted_in and urgent) or not self._cache.latest(key).empty:
+        if (
+            held_by_us(pod)
+            or patchable
+            or (opted_in and (urgent or compare))
+            or not self._cache.latest(key).empty
+        ):
             self._queue_workload(key, uid)
         elif failure:
             self._failures.settle(uid)
         # Its workload may opt in, or `stuckAfter` may pass, with no change to the pod itself.
         if evidence and (evidence.stuck or evidence.due > self._clock.now()):
             return max(RECHECK, evidence.due - self._clock.now())
+        if sign:
+            interval = max(RECHECK, min(sign.after, _COMPARE_EVERY)) if opted_in else _COMPARE_EVERY
+            return interval if compare else sign.due - self._clock.now()
         return RECHECK if held_by_us(pod) else None

@@ -9,6 +9,7 @@ from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
 from sidestep.evidence.failures import KEEP_FOR, Failures
+from sidestep.evidence.history import ReadyHistory
 from sidestep.kube.client import ApiError, preconditions
 from sidestep.kube.resources import DETOURS
 from sidestep.kube.webhooks import Scope, covers
@@ -18,6 +19,7 @@ from sidestep.model.names import OUR_GATES
 from sidestep.model.node import Node
 from sidestep.model.nodehealth import NodeHealth
 from sidestep.model.owner import JobBudget
+from sidestep.model.pod import Pod
 from sidestep.model.policy import Policy
 from sidestep.runtime.manager import HasClient, HasClock, HasLease, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.queue import WorkQueue
@@ -26,11 +28,12 @@ from sidestep.steering.controller.actions import Actions
 from sidestep.steering.controller.pods import RECHECK
 from sidestep.steering.controller.probe_wait import POLL, ProbeWait
 from sidestep.steering.core.cache import DetourCache, Key, WorkloadKey, content, key_of, outline
-from sidestep.steering.core.evictions import REPLACED_WITHIN, STUCK
+from sidestep.steering.core.evictions import STUCK
+from sidestep.steering.core.faults import weigh
 from sidestep.steering.core.plan import Plan, decide
 from sidestep.steering.core.quarantines import changes_steering, may_steer
 from sidestep.steering.core.reasons import Block, BlockReason
-from sidestep.steering.core.records import has_stuck_pod
+from sidestep.steering.core.records import REPLACED_WITHIN, has_stuck_pod
 from sidestep.steering.core.snapshot import Member, Snapshot
 from sidestep.steering.reader import annotation_room, brake_in, members_of, relatives
 
@@ -79,6 +82,8 @@ class WorkloadController:
         )
         self._store.node_health.listen(self._health_changed)
         self._store.policies.listen(self._policy_changed)
+        self._ready = ReadyHistory()
+        self._store.pods.listen(self._pod_changed)
         self._store.detours.listen(self._detour_changed)
         self._store.nodes.listen(self._node_changed)
 
@@ -95,6 +100,9 @@ class WorkloadController:
         for detour in self._store.detours:
             # Wait for the pod controller to find its pods, or a stuck pod's record might expire.
             self.queue.add(key_of(detour), 1)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        self._ready.pod_changed(old, new, self._clock.now(), self._store.defaults.stuck_after)
 
     def _detour_changed(self, old: Detour | None, new: Detour | None) -> None:
         if detour := new or old:
@@ -126,7 +134,9 @@ class WorkloadController:
             pods = [m.pod for m in members if _may_need_exclusions(m, self._clock.now())]
         room = await annotation_room(self._runtime.client, pods, self._annotation_room)
         snapshot, now = self._snapshot(key, members, failures), self._clock.now()
-        if has_stuck_pod(snapshot, now):
+        weighed = weigh(snapshot, now)
+        events.only_reported(self._runtime.writer, weighed, now)
+        if has_stuck_pod(weighed, now):
             brake = await self._namespace_brake(key[0])
             snapshot, now = replace(self._snapshot(key, members, failures), brake=brake), self._clock.now()
         plan = decide(replace(snapshot, finished=bool(job and job.finished), annotation_room=room), now)
@@ -183,6 +193,8 @@ class WorkloadController:
         known.intersection_update([*failed, *(pod.uid for pod in alive)])
         failed_pods = [failure.pod for failure in sorted(failed.values(), key=lambda failure: failure.at)]
         pods = relatives(self._store, namespace, workload, [*failed_pods, *alive])
+        # A pod that was deleted while stuck is remembered as it was then, and is no longer a member.
+        pods = [pod for pod in pods if not (pod.live and pod.uid in failed)]
         members = await members_of(pods, owners, self._store, now)
         failures = await members_of(failed_pods, owners, self._store, now)
         members = [m for m in members if m.subject.belongs_to(workload)]
@@ -223,6 +235,7 @@ class WorkloadController:
             refused=self._actions.refused,
             drafted=drafted,
             released_at=self._released_at,
+            ready_before=self._ready.nodes,
         )
 
     async def _namespace_brake(self, namespace: str) -> Block | None:

@@ -99,8 +99,9 @@ def choose(
     firm = _leaving_one(closed, keeping, eligible)
     added: list[str] = []
     if own:
-        proven = detour is not None and pod.revision in detour.proven
-        percent = 100 if proven else subject.settings.max_avoided_percent
+        percent = (
+            100 if detour and _free_of_percentage(pod, detour, now) else subject.settings.max_avoided_percent
+        )
         # What is kept counts towards the percentage, unless a quarantine accounts for it.
         quarantined = {target_of(q) for q in quarantines}.intersection(keeping)
         added, limited_by = _within_percent(own, keeping, (*quarantined, *firm), eligible, percent)
@@ -122,6 +123,12 @@ def choose(
                 firm = []
     required = {*firm, *added}
     return Avoidance((*keeping, *firm, *added), tuple(t for t in (*closed, *own) if t not in required), why)
+
+
+def _free_of_percentage(pod: Pod, detour: Detour, now: float) -> bool:
+    """Check whether the revision has started since its failures, or the pod may replace one that we evict."""
+    moving = now < detour.moving_until and any(record.revision == pod.revision for record in detour.nodes)
+    return moving or pod.revision in detour.proven
 
 
 def _leaving_one(targets: list[str], keeping: tuple[str, ...], eligible: Eligible) -> list[str]:

@@ -144,4 +144,12 @@ def content(detour: Detour) -> Detour:
 
 def outline(detour: Detour) -> object:
     """Return the parts of a Detour that other replicas steer by. Other changes can be stored later."""
-    return [(r.name, r.since) for r in detour.nodes], detour.backoffs, detour.proven, detour.last_eviction_at
+    records = [(r.name, r.since) for r in detour.nodes]
+    return (
+        records,
+        detour.backoffs,
+        detour.proven,
+        detour.last_eviction_at,
+        detour.moving_until,
+        detour.trials,
+    )

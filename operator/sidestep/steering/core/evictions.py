@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from sidestep.evidence.suspects import is_current
 from sidestep.model.detour import Detour
 from sidestep.model.modes import Mode
@@ -17,7 +19,7 @@ from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.model.workload import came_gated
 from sidestep.scheduling.fit import has_room, places_needed
-from sidestep.steering.core import replacement
+from sidestep.steering.core import replacement, trials
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.pod_checks import PodChecks
@@ -29,7 +31,7 @@ from sidestep.steering.core.quarantines import (
     target_of,
 )
 from sidestep.steering.core.reasons import Block, BlockReason, EvictionCause
-from sidestep.steering.core.records import SETTLE
+from sidestep.steering.core.records import REPLACED_WITHIN, SETTLE, WIDESPREAD
 from sidestep.steering.core.snapshot import Member, Snapshot
 
 STUCK, STRANDED = EvictionCause.STUCK, EvictionCause.STRANDED
@@ -37,8 +39,6 @@ REFUSED = BlockReason.EVICTION_REFUSED
 NOT_EVICTED = "is not evicted: "
 # Seconds until the next eviction, after a replacement has missed the webhook.
 _UNSTEERED_PAUSE = 300.0
-# How long a replacement can take to appear: the Job controller's longest back-off.
-REPLACED_WITHIN = 600.0
 _HAS_RUN = Block(BlockReason.POD_HAS_RUN, "something in it has run")
 _TOO_LARGE = Block(
     BlockReason.ANNOTATIONS_TOO_LARGE,
@@ -116,18 +116,21 @@ def _stuck_eviction(
     pod, subject, evidence = found
     closed_at = quarantined_since(pod, subject, snapshot.store, now)
     block = (
-        (_HAS_RUN if pod.started_at else None)
+        (_HAS_RUN if pod.started_at and not replacement.may_move_after_start(pod, subject) else None)
         or checks.irreplaceable(pod, subject)
         or _would_hang(found, snapshot.store)
         or revision_brake(pod, detour, snapshot)
         or snapshot.brake
+        or trials.block(found, detour)
         or _unsteered(pod, detour, snapshot, now, closed_at)
     )
     counts_on_room = False
     if not block:
         need_room = _need_room(found, snapshot.store, checks, quarantined=closed_at is not None)
+        # Room is judged without the wider exclusion of a move, which would hide that no better node exists.
+        unmoved = replace(detour, moving_until=0.0)
         avoidance = choose(
-            pod, subject, detour, snapshot.store, now, need_room=need_room, ahead=ahead, checks=checks
+            pod, subject, unmoved, snapshot.store, now, need_room=need_room, ahead=ahead, checks=checks
         )
         # Keep room for unbound siblings only while our replacements may be on their way, or if
         # landing on another failed node would cost the Job a retry. Otherwise they may never come.
@@ -195,6 +198,22 @@ def for_stranded(
     inherited = freed and pod.created_at > max([snapshot.known_since, *ends]) + SETTLE
     block = (_INHERITED if inherited else None) or checks.irreplaceable(pod, subject) or _mode_block(found)
     return Eviction(found, STRANDED, why, block, max([pod.created_at + 1, *ends]) + SETTLE)
+
+
+def moving_until(wanted: Iterable[Eviction], detour: Detour, now: float) -> float:
+    """Return until when new pods must avoid every node on which their revision has failed; 0 if not.
+
+    `maxAvoidedPercent` may leave such a node only preferred against. The scheduler would then use it if
+    something that the check for room cannot see, such as a host port, closes the others.
+    """
+    if len(detour.nodes) < 2:
+        return 0.0
+    moves = any(
+        e.cause == STUCK and not e.block and e.member.pod.revision not in detour.proven for e in wanted
+    )
+    if moves and detour.moving_until < now + REPLACED_WITHIN / 2:
+        return math.ceil(now + REPLACED_WITHIN)
+    return detour.moving_until if detour.moving_until > now else 0.0
 
 
 def one_costly_at_a_time(evictions: list[Eviction], snapshot: Snapshot) -> list[Eviction]:
@@ -321,8 +340,6 @@ def _missed_webhook(pod: Pod, detour: Detour, now: float, closed_at: float | Non
     )
 
 
-# The number of nodes from which a brake applies.
-WIDESPREAD = 3
 # The brake counts a pod after this many seconds, before `stuckAfter`, to catch a spreading fault early.
 _BRAKE_COUNTS_AFTER = 10.0
 
@@ -353,10 +370,12 @@ def namespace_brake(members: Iterable[Member], now: float) -> Block | None:
 
 
 def revision_brake(pod: Pod, detour: Detour, snapshot: Snapshot) -> Block | None:
-    """Block evictions if the pod's revision has failed on three nodes and started on none."""
-    records = [
-        r for r in (*detour.nodes, *detour.ended) if r.revision == pod.revision and not r.runs_elsewhere
-    ]
+    """Block evictions if the revision has failed on three nodes: after starting, or with no start at all."""
+    own = [r for r in (*detour.nodes, *detour.ended) if r.revision == pod.revision]
+    # A pod can carry its fault along, as in its volume, while its siblings are well.
+    if pod.started_at and (count := sum(bool(r.ran_for_seconds) for r in own)) >= WIDESPREAD:
+        return Block(BlockReason.REVISION_BRAKE, f"its revision has failed after starting on {count} nodes")
+    records = [r for r in own if not r.runs_elsewhere]
     if len(records) < WIDESPREAD or any(
         m.pod.started_at and m.pod.revision == pod.revision for m in snapshot.members
     ):

@@ -6,15 +6,17 @@ from sidestep.model import names
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.modes import Mode, parse_mode
 from sidestep.model.nodehealth import State
+from sidestep.model.pod import HAS_NODE_NAME
 from sidestep.model.policy import Verdict
 from sidestep.model.record import some
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration, format_time
 from sidestep.model.tools import display_name
 from sidestep.model.workload import PodWorkload
-from sidestep.steering.core import explain_health
+from sidestep.steering.core import explain_health, pinned, trials
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import for_restarting
+from sidestep.steering.core.faults import weigh
 from sidestep.steering.core.gates import held_until
 from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.plan import Plan
@@ -29,7 +31,9 @@ _MOST_PODS = 5
 def explain_workload(sample: Member, snapshot: Snapshot, plan: Plan, now: float) -> Explanation:
     """Explain a workload: its mode, its records, and the first few of its pods that are in trouble."""
     troubled = [
-        m for m in snapshot.members if m.pod.live and (m.evidence or m.pod.gates or m.pod.unscheduled)
+        m
+        for m in weigh(snapshot, now).members
+        if m.pod.live and (m.evidence or m.pod.gates or m.pod.unscheduled)
     ]
     troubled.sort(key=lambda m: (not (m.evidence and m.evidence.blames), m.pod.name))
     result = _workload_sections(sample, snapshot, now)
@@ -42,6 +46,7 @@ def explain_workload(sample: Member, snapshot: Snapshot, plan: Plan, now: float)
 
 def explain_pod(found: Member, snapshot: Snapshot, plan: Plan, now: float) -> Explanation:
     """Explain one pod, and then its workload."""
+    found = next((m for m in weigh(snapshot, now).members if m.pod.uid == found.pod.uid), found)
     return {
         f"Pod {found.pod.name}": _pod_lines(found, snapshot, plan, now),
         **_workload_sections(found, snapshot, now),
@@ -101,6 +106,8 @@ def stored_conditions(detour: Detour) -> list[str]:
 def _workload_sections(sample: Member, snapshot: Snapshot, now: float) -> Explanation:
     detour, subject = snapshot.detour, sample.subject
     result = {f"Workload {display_name(subject.workload)}": _opt_in_lines(subject)}
+    if whose := [*map(trials.describe, detour.trials), *_pinned_lines(sample, snapshot.store)]:
+        result["Whose fault"] = whose
     records = [f"{record.name}: {_record_line(record, now)}" for record in (*detour.nodes, *detour.ended)]
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
     if quarantined := explain_health.quarantine_lines(sample, snapshot.store, now):
@@ -110,6 +117,23 @@ def _workload_sections(sample: Member, snapshot: Snapshot, now: float) -> Explan
     if detour.avoided(now) or detour.backoffs:
         result["The operator last noted"] = stored_conditions(detour)
     return result
+
+
+def _pinned_lines(sample: Member, store: Store) -> list[str]:
+    """Say so if the template sets `nodeName`. A StatefulSet leaves no rejected pod behind to show a loop."""
+    pod, owner = sample.pod, sample.subject.chain[-1].ref if sample.subject.chain else None
+    from_template = bool(pod.node) and not pod.uid
+    if owner is None or not (pod.exempt == HAS_NODE_NAME or from_template):
+        return []
+    pods = (p for p in store.pods.within(pod.namespace) if p.node == pod.node and p.controller)
+    own = (
+        p for p in pods if p.controller == pod.controller or (from_template and p.name.startswith(owner.name))
+    )
+    if rejected := next(filter(pinned.is_rejected_pinned, own), None):
+        return [pinned.describe(rejected)]
+    return [
+        f"Its template sets nodeName, so its pods cannot be kept off {pod.node}, even if they are rejected."
+    ]
 
 
 def _next_pod(sample: Member, snapshot: Snapshot, now: float) -> str:
@@ -190,7 +214,7 @@ def _evidence_lines(found: Member, snapshot: Snapshot, now: float) -> list[str]:
     )
     records = (*snapshot.detour.nodes, *snapshot.detour.ended)
     if not evidence.blames:
-        outcome = "That is not the node's fault, so it is ignored."
+        outcome = evidence.outcome or "That is not the node's fault, so it is ignored."
     elif any(record.name == pod.node and short(pod) in record.counted for record in records):
         outcome = f"It has been counted against {pod.node}."
     elif found.subject.alone:

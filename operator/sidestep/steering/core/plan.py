@@ -10,14 +10,15 @@ from sidestep.model.detour import MAX_NODES, MAX_REFUSALS, Detour, Refusal
 from sidestep.model.modes import Mode
 from sidestep.model.record import clip
 from sidestep.model.times import format_duration
-from sidestep.steering.core import evictions, gates
+from sidestep.steering.core import evictions, gates, trials
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import Eviction
+from sidestep.steering.core.faults import weigh
 from sidestep.steering.core.patches import annotations_fit
 from sidestep.steering.core.pod_checks import PodChecks
 from sidestep.steering.core.quarantines import may_steer, quarantined_since
 from sidestep.steering.core.reasons import ConditionReason, ConditionType
-from sidestep.steering.core.records import learn
+from sidestep.steering.core.records import REPLACED_WITHIN, learn
 from sidestep.steering.core.snapshot import Member, Snapshot
 
 _NO_PATH = "Neither our webhook nor our gate sees its new pods, so they are not steered."
@@ -45,10 +46,11 @@ class Plan(NamedTuple):
 def decide(snapshot: Snapshot, now: float) -> Plan:
     """Update the workload's records and back-offs, then choose the pods to patch and to evict."""
     checks = PodChecks(snapshot.store)
+    snapshot = weigh(snapshot, now)
     update = learn(snapshot, now)
     detour = gates.back_off(update.detour, update.counted, snapshot, now, checks=checks)
     if snapshot.finished:
-        detour = replace(detour, nodes=(), ended=(), backoffs=())
+        detour = replace(detour, nodes=(), ended=(), backoffs=(), trials=())
     gated = [m for m in snapshot.members if m.pod.gates]
     adjustments = [
         adjustment
@@ -69,6 +71,8 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
     wanted = evictions.one_costly_at_a_time(wanted, snapshot)
     detour = _without_quarantined(detour, wanted, snapshot, now)
 
+    detour = replace(detour, moving_until=evictions.moving_until(wanted, detour, now))
+
     sample = _representative(snapshot)
     if sample:
         detour = replace(
@@ -85,7 +89,8 @@ def decide(snapshot: Snapshot, now: float) -> Plan:
         *(() if snapshot.finished else update.wake),
         *(gates.held_until(m, detour) for m in gated),
         *(eviction.not_before for eviction in wanted),
-        detour.last_eviction_at + evictions.REPLACED_WITHIN if wanted else math.inf,
+        detour.last_eviction_at + REPLACED_WITHIN if wanted else math.inf,
+        *(at for t in detour.trials for at in (t.since + REPLACED_WITHIN, t.seen_at + trials.KEEP_FOR)),
         *(entry.since + gates.LIFETIME for entry in detour.backoffs),
     ]
     return Plan(
@@ -160,6 +165,9 @@ def _steering_condition(
     detour: Detour, sample: Member | None, snapshot: Snapshot, now: float, checks: PodChecks
 ) -> Condition:
     if not detour.nodes:
+        if trial := next((trial for trial in detour.trials if trial.workload_at_fault), None):
+            text = trials.describe(trial)
+            return condition(ConditionType.STEERING, False, ConditionReason.WORKLOAD_AT_FAULT, text)
         return condition(
             ConditionType.STEERING, False, ConditionReason.NOTHING_AVOIDED, "No record is in force."
         )

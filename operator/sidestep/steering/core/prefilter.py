@@ -2,6 +2,7 @@
 
 from sidestep.evidence.classify import judge
 from sidestep.evidence.rules import SILENT
+from sidestep.evidence.signs import sign_of
 from sidestep.evidence.types import Evidence
 from sidestep.model import names
 from sidestep.model.pod import Pod
@@ -24,6 +25,16 @@ def suspicion(pod: Pod, store: Store) -> Evidence | None:
     found = (judge(pod, events, settings) for settings in policies)
     blaming = (e.without(store.outages) for e in found if e and e.blames)
     return min(blaming, key=lambda evidence: evidence.due, default=None)
+
+
+def earliest_sign(pod: Pod, store: Store) -> Evidence | None:
+    """Return the pod's sign that could count soonest under any policy, once compared with siblings."""
+    if pod.ready_since or not pod.node:
+        return None
+    events = store.events_by_pod[pod.namespace, pod.uid]
+    policies = (DEFAULTS, *(policy.settings for policy in store.policies))
+    found = (sign_of(pod, events, judge(pod, events, settings), settings) for settings in policies)
+    return min(filter(None, found), key=lambda sign: sign.due, default=None)
 
 
 def patience(evidence: Evidence, now: float) -> float:

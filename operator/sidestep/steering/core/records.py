@@ -14,6 +14,10 @@ from sidestep.steering.core.snapshot import Member, Snapshot
 
 # Seconds after which every replica is taken to have seen a stored record.
 SETTLE = 2.0
+# How long a replacement can take to appear: the Job controller's longest back-off.
+REPLACED_WITHIN = 600.0
+# The number of nodes from which a failure looks wider than a node's, so that a brake applies.
+WIDESPREAD = 3
 REMEMBER_REPEATS = 24 * 3600.0
 MAX_COUNTED = 256
 _MAX_PROVEN = 10

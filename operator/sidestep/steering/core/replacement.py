@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from sidestep.model.modes import Mode
 from sidestep.model.owner import JobBudget, Owner
 from sidestep.model.pod import Pod
 from sidestep.model.pod_loss import JOB_SET, Effect, LossRule, rule_for
@@ -14,6 +15,16 @@ from sidestep.steering.core.reasons import Block, BlockReason
 _KILLED = 137
 
 UNCOUNTED = Block(BlockReason.JOB_NOT_COUNTED, "its Job has not yet counted an earlier failure")
+
+
+def may_move_after_start(pod: Pod, subject: PodWorkload) -> bool:
+    """Check whether a pod in which something has run may be evicted, which takes `crashes: Enforce`.
+
+    It must not be Ready, and the kubelet must be free to run again whatever has run in it.
+    """
+    if subject.settings.crashes is not Mode.ENFORCE or pod.ready_since:
+        return False
+    return pod.restart_policy == "Always" or (pod.only_init_ran and pod.restart_policy != "Never")
 
 
 def _possible_actions(job: JobBudget, pod: Pod) -> set[str]:

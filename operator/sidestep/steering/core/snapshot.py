@@ -43,7 +43,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     detour: Detour
     # Its pods in the Store, except those that failed without ever starting.
     members: list[Member]
-    # Pods that have just failed. Older Failed pods are no evidence.
+    # Pods that have just failed, or were deleted while they were stuck. Older Failed pods are no evidence.
     failures: list[Member] = []
     # A live pod's one-off failures before this time were already counted or cleared.
     horizon: float = 0.0
@@ -67,6 +67,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     drafted: list[Member] = []
     # When a quarantine may last have ended.
     released_at: float = 0.0
+    # By namespace and revision, some of the nodes on which pods that are now gone or failing had been Ready.
+    ready_before: Mapping[tuple[str, str], tuple[str, ...]] = {}
 
     def reaches(self, pod: Pod) -> bool:
         """Check whether this pod's replacement will pass our webhook or carry our gate."""

@@ -1,0 +1,149 @@
+"""Decides whether a failure is its node's or its workload's, before any of it is counted.
+
+Each pod's evidence is weighed against its node's probe and its siblings here, and then by a trial.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from sidestep.evidence import rules
+from sidestep.evidence.probed import Probed, faults_for, probed, probes_enabled
+from sidestep.evidence.signs import sign_of
+from sidestep.evidence.types import Evidence
+from sidestep.model.event import PULLING
+from sidestep.model.modes import Mode
+from sidestep.model.nodehealth import Reason
+from sidestep.model.pod import Pod
+from sidestep.model.policy import Verdict
+from sidestep.steering.core import trials
+from sidestep.steering.core.snapshot import Member, Snapshot
+
+# A pod that is merely slow gets this many times what its slowest sibling needed.
+_SLOWER_BY = 3
+# A healthy kubelet can take this many seconds to report on a pod.
+_SLOW_REPORT = 10.0
+_NOT_ENFORCED = "With `crashes: Enforce` in the policy, that would count against the node."
+
+
+def weigh(snapshot: Snapshot, now: float) -> Snapshot:
+    """Return the snapshot with each pod's evidence as it counts, and with its Detour's trials up to date."""
+    siblings = _Siblings(snapshot.members, now)
+    members = [m._replace(evidence=_compared(m, siblings, snapshot, now)) for m in snapshot.members]
+    failures = [_deleted_early(m, snapshot, now) if m.pod.live else m for m in snapshot.failures]
+    return trials.apply(replace(snapshot, members=members, failures=failures), now)
+
+
+def only_reported(members: Iterable[Member], now: float) -> list[Member]:
+    """Return the weighed pods whose evidence would count by now with `crashes: Enforce`."""
+    return [
+        m for m in members if m.evidence and m.evidence.outcome == _NOT_ENFORCED and m.evidence.due <= now
+    ]
+
+
+class _Siblings:
+    """How long each revision's living pods needed on other nodes than a given one."""
+
+    def __init__(self, members: list[Member], now: float) -> None:
+        living = [m for m in members if m.pod.live and m.pod.started_at and not m.evidence]
+        settled = [m.pod for m in living if 0 < m.pod.ready_since <= now - m.subject.settings.stuck_after]
+        running = [m.pod for m in living if m.pod.phase == "Running"]
+        self.to_start = _slowest_elsewhere(running, lambda pod: pod.started_at)
+        self.to_stay_ready = _slowest_elsewhere(settled, lambda pod: pod.ready_since)
+        self.ready = {m.pod.revision for m in living if m.pod.ready_since}
+
+
+def _slowest_elsewhere(pods: list[Pod], reached_at: Callable[[Pod], float]) -> Callable[[Pod], float | None]:
+    """Return a function that gives the most seconds that a pod's revision needed on any other node."""
+    needed: dict[str, dict[str, float]] = {}
+    for pod in pods:
+        by_node = needed.setdefault(pod.revision, {})
+        by_node[pod.node] = max(by_node.get(pod.node, 0.0), reached_at(pod) - pod.bound_at)
+    top = {key: heapq.nlargest(2, nodes.items(), key=lambda item: item[1]) for key, nodes in needed.items()}
+    return lambda pod: next((took for node, took in top.get(pod.revision, ()) if node != pod.node), None)
+
+
+def _compared(found: Member, siblings: _Siblings, snapshot: Snapshot, now: float) -> Evidence | None:
+    pod, subject, evidence = found
+    store = snapshot.store
+    if pod.ready_since or not found.steerable or subject.alone:
+        return evidence
+    if sign := sign_of(pod, store.events_by_pod[pod.namespace, pod.uid], evidence, subject.settings):
+        if sign.rule == rules.HUNG:
+            return _silence(found, sign, siblings, snapshot, now)
+        return _after_start(found, sign, siblings, snapshot) if now >= sign.due else None
+    if (
+        evidence
+        and evidence.rule == rules.KUBELET_CONFIGURATION
+        and probed(pod, store, now - evidence.due) is Probed.UNKNOWN
+    ):
+        return evidence.excused("That counts only once its node has been probed.")
+    return evidence
+
+
+def _silence(
+    found: Member, sign: Evidence, siblings: _Siblings, snapshot: Snapshot, now: float
+) -> Evidence | None:
+    """Count silence if the node fails its probe, or if a sibling shows that it has lasted far too long."""
+    pod, subject, evidence = found
+    result = probed(pod, snapshot.store, now - sign.due)
+    if result is Probed.UNKNOWN or (now < sign.due and not (evidence and evidence.blames)):
+        return evidence
+    if result is Probed.FAILED and _explained_by_fault(found, snapshot):
+        return replace(sign, verdict=Verdict.AVOID)
+    if result is Probed.PENDING:
+        return sign.excused("Its node is being probed.")
+    if (needed := siblings.to_start(pod)) is None:
+        return sign.excused("No probe explains that, and no sibling runs elsewhere, so it may just be slow.")
+    return replace(sign, verdict=Verdict.AVOID, after=max(subject.settings.hung_after, _SLOWER_BY * needed))
+
+
+def _explained_by_fault(found: Member, snapshot: Snapshot) -> bool:
+    """Check that the node's fault could cause the silence. A pod with a sandbox has got past most faults."""
+    pod, _, evidence = found
+    if not (pod.has_sandbox or (evidence and evidence.reason == PULLING)):
+        return True
+    return any(fault.reason == Reason.PROBE_TIMED_OUT for fault in faults_for(pod, snapshot.store))
+
+
+def _after_start(found: Member, sign: Evidence, siblings: _Siblings, snapshot: Snapshot) -> Evidence:
+    """Count a crash loop, or a pod that never turns Ready, if its revision is or was Ready elsewhere."""
+    pod, settings = found.pod, found.subject.settings
+    if (needed := siblings.to_stay_ready(pod)) is not None:
+        sign = replace(sign, verdict=Verdict.AVOID)
+        if sign.rule == rules.NEVER_READY:
+            sign = replace(sign, after=max(settings.hung_after, _SLOWER_BY * needed))
+    elif sign.rule == rules.CRASHING and _earns_a_trial(pod, siblings, snapshot):
+        sign = replace(sign, verdict=Verdict.AVOID_IF_RUNNING_ELSEWHERE)
+    else:
+        return sign.excused(
+            "That counts only once a pod of the same revision has stayed Ready on another node."
+        )
+    return sign if settings.crashes is Mode.ENFORCE else sign.excused(_NOT_ENFORCED)
+
+
+def _earns_a_trial(pod: Pod, siblings: _Siblings, snapshot: Snapshot) -> bool:
+    trial = snapshot.detour.trial(pod.revision)
+    if trial and trial.step == rules.CRASHING:
+        return True
+    earlier = snapshot.ready_before.get((pod.namespace, pod.revision), ())
+    return pod.revision not in siblings.ready and any(node != pod.node for node in earlier)
+
+
+def _deleted_early(found: Member, snapshot: Snapshot, now: float) -> Member:
+    """Turn a pod that was deleted while it was stuck into a failure that counts at once.
+
+    Tools such as Airflow and KubeSpawner give up on a pod before `stuckAfter`, and then make another.
+    """
+    pod, subject, evidence = found
+    if (
+        not (evidence and probes_enabled(snapshot.store))
+        or pod.uid in snapshot.evicted
+        or any(owner.deleting for owner in subject.chain)
+        or (subject.chain and not subject.chain[0].readable)
+        or (evidence.rule == rules.SILENT and now < evidence.since + _SLOW_REPORT)
+        or sign_of(pod, snapshot.store.events_by_pod[pod.namespace, pod.uid], evidence, subject.settings)
+    ):
+        evidence = None
+    return Member(replace(pod, phase="Failed"), subject, evidence and replace(evidence, after=0, stuck=False))

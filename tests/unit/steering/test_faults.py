@@ -1,0 +1,268 @@
+"""Whose fault a failure is: by the node's probe, by the pod's siblings, and by one trial."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from sidestep.model.containers import Trouble
+from sidestep.model.detour import dump_detour, parse_detour
+from sidestep.model.nodehealth import NodeHealth, Reason, State
+from sidestep.model.record import Ref
+from sidestep.steering.core.explain import explain_workload
+from sidestep.steering.core.faults import weigh
+from tests.support.scene import Scene
+
+PULL = {"troubles": (Trouble("ImagePullBackOff"),)}
+CRASH = {"troubles": (Trouble("Error", exit_code=1, restarts=3), Trouble("CrashLoopBackOff"))}
+BIG_VOLUME = {"has_fs_group": True, "ephemeral_classes": (None,)}
+TIMED_OUT = ("FailedMount", "rpc error: code = DeadlineExceeded desc = context deadline exceeded")
+
+
+def probed_scene(nodes=4, **options):
+    scene = Scene(nodes, **options)
+    for node in scene.store.nodes:
+        scene.probe(node.name, at=scene.now + 10**6)
+    return scene
+
+
+def move(scene, pod, node, fails):
+    """Evicts the pod, and lets its replacement fail on `node`."""
+    scene.store.pods.remove(pod.uid)
+    return fails(node)
+
+
+def counted(scene, seconds):
+    scene.step(seconds)
+    return scene.avoided
+
+
+def test_one_pod_is_moved_and_the_others_follow_once_it_has_started():
+    scene = probed_scene()
+    pods = [scene.stuck("n0") for _ in range(3)]
+    assert sorted(scene.verdicts()) == ["TrialUnderWay", "TrialUnderWay", "evict"]
+    [tried] = [pod for pod in pods if pod.uid.startswith(scene.detour.trials[0].pod)]
+    replacement = move(scene, tried, "n1", scene.pod)
+    assert scene.verdicts() == ["TrialUnderWay"] * 2
+    scene.store.pods.put(replace(replacement, phase="Running", started_at=scene.now))
+    assert scene.verdicts() == ["evict"] * 2
+    assert not scene.detour.trials
+
+
+def at_fault(**options):
+    scene = probed_scene(**options)
+    pod = scene.stuck("n0")
+    assert scene.verdicts() == ["evict"]
+    second = move(scene, pod, "n1", scene.stuck)
+    assert scene.verdicts() == []
+    return scene, second
+
+
+def test_a_second_failure_withdraws_the_records_for_good_and_across_a_restart():
+    scene, pod = at_fault()
+    scene.detour = parse_detour(json.loads(json.dumps(dump_detour(scene.detour))))
+    for _ in range(5):
+        plan = scene.step(3000)
+        assert not (plan.evictions or plan.detour.nodes or plan.detour.ended)
+    assert plan.detour.conditions[0].reason == "WorkloadAtFault"
+    [line] = explain_workload(scene.member(pod), scene.snapshot(), plan, scene.now)["Whose fault"]
+    assert "fail alike on n0 and n1" in line
+
+
+def test_the_verdict_ends_when_a_pod_starts_or_the_template_changes_or_no_pod_is_left():
+    scene, _ = at_fault()
+    scene.running("n2")
+    assert scene.verdicts() == ["evict"]
+
+    scene, pod = at_fault()
+    move(
+        scene, pod, "n1", lambda node: scene.stuck(node, controller=Ref("apps/v1", "ReplicaSet", "v2", "v2"))
+    )
+    assert scene.verdicts() == ["evict"]
+    assert [trial.revision for trial in scene.detour.trials] == ["v2"]
+
+    scene, pod = at_fault()
+    scene.store.pods.remove(pod.uid)
+    assert scene.step(scene.step().wake_at - scene.now).detour.trials
+    assert scene.step(3600).detour.empty
+
+
+def test_a_failure_at_another_step_is_a_new_question():
+    scene = probed_scene()
+    pod = scene.stuck("n0")
+    scene.verdicts()
+    move(scene, pod, "n1", lambda node: scene.pod(node, **PULL))
+    assert scene.verdicts() == ["evict"]
+    assert [(trial.node, trial.workload_at_fault) for trial in scene.detour.trials] == [("n1", False)]
+
+
+@pytest.mark.parametrize("bad", ["n0", "n1"])
+def test_a_node_that_fails_its_probe_proves_nothing_against_the_workload(bad):
+    scene = probed_scene()
+    pod = scene.stuck("n0")
+    scene.verdicts()
+    scene.probe(bad, passed=False)
+    move(scene, pod, "n1", scene.stuck)
+    assert scene.verdicts() == ["evict"]
+
+
+def test_the_second_failure_waits_for_its_probe_but_not_for_ever():
+    scene = Scene()
+    scene.probe("n0")
+    pod = scene.stuck("n0")
+    scene.verdicts()
+    move(scene, pod, "n1", scene.stuck)
+    assert scene.verdicts() == ["TrialUnderWay"]
+    scene.step(30)
+    assert scene.verdicts() == ["evict"]
+
+
+def test_two_bad_nodes_get_a_trial_on_a_third_and_three_need_none():
+    scene = probed_scene(6)
+    scene.stuck("n0"), scene.stuck("n1")
+    assert sorted(scene.verdicts()) == ["TrialUnderWay", "evict"]
+    assert sorted(scene.avoidance().required) == ["n0", "n1"]
+    scene.stuck("n2")
+    assert scene.verdicts() == []
+    assert scene.detour.trials[0].workload_at_fault
+
+
+@pytest.mark.parametrize("how", ["no CRD", "Disabled", "Suspect"])
+def test_without_a_probe_there_is_no_trial_and_no_new_evidence(how):
+    scene = probed_scene(**({"nodeHealth": {"mode": how}} if how == "Disabled" else {}))
+    if how == "no CRD":
+        scene.store.unserved.add(NodeHealth)
+    elif how == "Suspect":
+        for record in list(scene.store.node_health):
+            status = replace(record.status, state=State.SUSPECT, reason=Reason.PROBE_REFUSED)
+            scene.store.node_health.put(replace(record, status=status))
+    scene.stuck("n0"), scene.stuck("n0"), scene.pod("n1", **PULL)
+    assert scene.verdicts() == ["evict", "evict"]
+    scene.running("n3")
+    scene.pod("n2"), scene.pod("n2", troubles=(Trouble("CreateContainerConfigError", "cache did not sync"),))
+    assert sorted(counted(scene, 10_000)) == ["n0", "n1"]
+
+
+@pytest.mark.parametrize(("sibling_needed", "due"), [(1, 900), (600, 1800)])
+@pytest.mark.parametrize("shows", ["nothing", "Pulling", "time-outs"])
+def test_silence_counts_after_hung_after_and_three_times_a_sibling(shows, sibling_needed, due):
+    scene = probed_scene()
+    scene.running("n1", bound_at=scene.now - sibling_needed)
+    pod = scene.pod("n0", **BIG_VOLUME)
+    if shows != "nothing":
+        scene.event(pod, *(TIMED_OUT if shows == "time-outs" else [shows]))
+    assert counted(scene, due - 1) == []
+    assert counted(scene, 1) == ["n0"]
+
+
+def test_silence_with_no_sibling_elsewhere_counts_only_if_a_failed_probe_explains_it():
+    scene = probed_scene()
+    scene.pod("n0"), scene.event(scene.pod("n1"), "Pulling")
+    assert counted(scene, 100_000) == []
+    scene.probe("n0", passed=False), scene.probe("n1", passed=False)
+    assert counted(scene, 0) == ["n0"]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        ("VolumePermissionChangeInProgress", "processed 100 files"),
+        ("FailedAttachVolume", "Waiting for detach for volume pv"),
+        ("FailedAttachVolume", "VolumeInUse: vol-1 is already attached to an instance"),
+        ("FailedAttachVolume", "volume attachment is being deleted"),
+        ("FailedMount", "rbd image pool/csi-vol-1 is still being used"),
+    ],
+)
+def test_progress_never_counts(event):
+    scene = probed_scene()
+    scene.running("n1")
+    pod = scene.pod("n0", **BIG_VOLUME)
+    scene.event(pod, *event)
+    scene.now += 1
+    scene.event(pod, "FailedMount", "Unable to attach or mount volumes: timed out waiting for the condition")
+    assert counted(scene, 100_000) == []
+
+
+def test_a_big_volume_with_a_real_error_is_not_silent():
+    scene = probed_scene()
+    pod = scene.pod("n0", **BIG_VOLUME)
+    scene.event(pod, "FailedMount", "driver name disk not found in the list of registered CSI drivers")
+    scene.event(pod, *TIMED_OUT)
+    assert counted(scene, 120) == ["n0"]
+
+
+@pytest.mark.parametrize(
+    ("pod", "policy", "expected"),
+    [
+        (CRASH, "Enforce", ["evict"]),
+        (CRASH, "Observe", []),
+        (CRASH | {"ready_since": 1.0}, "Enforce", []),
+        (CRASH | {"restart_policy": "OnFailure"}, "Enforce", []),
+        ({"troubles": (Trouble("OOMKilled", exit_code=137), Trouble("CrashLoopBackOff"))}, "Enforce", []),
+        ({"troubles": (Trouble("Error", exit_code=1),), "was_ready": True}, "Enforce", []),
+        (PULL | {"only_init_ran": True, "restart_policy": "OnFailure"}, "Enforce", ["evict"]),
+        (PULL | {"only_init_ran": True, "restart_policy": "Never"}, "Enforce", ["PodHasRun"]),
+        (PULL | {"only_init_ran": True}, "Observe", ["PodHasRun"]),
+    ],
+)
+def test_which_pods_that_have_run_are_moved(pod, policy, expected):
+    scene = probed_scene(crashes=policy)
+    scene.running("n1", ready_since=scene.now)
+    scene.running("n0", **pod)
+    assert scene.verdicts() == expected
+
+
+def test_a_pod_that_is_never_ready_gets_hung_after_and_one_that_was_ready_is_left_alone():
+    scene = probed_scene(crashes="Enforce")
+    scene.running("n1", ready_since=scene.now + 400)
+    scene.running("n0"), scene.running("n2", was_ready=True)
+    assert counted(scene, 1199) == []
+    assert counted(scene, 1) == ["n0"]
+
+
+def test_a_pod_that_carries_its_crash_along_is_not_moved_round_the_cluster():
+    scene = probed_scene(10, crashes="Enforce")
+    scene.running("n9", ready_since=scene.now)
+    verdicts = []
+    for node in ("n0", "n1", "n2"):
+        pod = scene.running(node, **CRASH)
+        verdicts += scene.verdicts()
+        scene.store.pods.remove(pod.uid)
+    assert verdicts == ["evict", "evict", "RevisionBrake"]
+
+
+@pytest.mark.parametrize(("was_ready_on", "expected"), [("n1", ["evict"]), ("n0", [])])
+def test_a_crash_earns_a_trial_if_the_revision_was_ready_on_another_node(was_ready_on, expected):
+    scene = Scene(crashes="Enforce")
+    pod = scene.running("n0", **CRASH)
+    assert scene.verdicts(ready_before={("ns", pod.revision): (was_ready_on,)}) == expected
+
+
+def test_a_pod_that_is_deleted_while_stuck_counts_at_once_but_not_if_it_was_merely_slow():
+    scene = probed_scene()
+    slow, stuck = scene.draft("n1", **BIG_VOLUME), scene.draft("n0")
+    scene.event(slow, *TIMED_OUT)
+    scene.event(stuck, "FailedAttachVolume")
+    plan = scene.step(3, failed=[slow, stuck, scene.draft("n2", taken_up=False)])
+    assert scene.avoided == ["n0"]
+    assert len(plan.settled) == 3
+    assert not plan.evictions
+
+    successor = scene.draft("n3")
+    scene.event(successor, "FailedAttachVolume")
+    scene.step(3, failed=[successor])
+    assert not scene.avoided
+    assert scene.detour.trials[0].workload_at_fault
+
+
+def test_the_replacement_of_an_evicted_pod_must_avoid_both_failed_nodes_despite_the_percentage():
+    scene = Scene(3)
+    scene.stuck("n0"), scene.stuck("n1")
+    assert "evict" in scene.verdicts()
+    assert sorted(scene.avoidance().required) == ["n0", "n1"]
+
+
+def test_weighing_leaves_a_healthy_workload_as_it_is():
+    scene = probed_scene(crashes="Enforce")
+    scene.running("n0", ready_since=scene.now), scene.running("n1"), scene.pod("n2")
+    assert weigh(snapshot := scene.snapshot(), scene.now + 60) == snapshot
