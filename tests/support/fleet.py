@@ -89,7 +89,11 @@ class Fleet:
         return self.pod(node, phase="Failed", reason="OutOfcpu", message="Pod was rejected: no", **fields)
 
     def start(self, node, namespace="ns", **fields):
-        return self.pod(node, namespace, phase="Running", started_at=int(self.now), **fields)
+        return self.pod(
+            node,
+            namespace,
+            **{"phase": "Running", "started_at": int(self.now), "ready_since": int(self.now), **fields},
+        )
 
     def finish(self, pod, code=0, reason="Error"):
         troubles = (Trouble(reason, "", code, int(self.now)),) if code else ()

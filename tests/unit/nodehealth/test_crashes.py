@@ -61,6 +61,17 @@ def test_one_namespace_can_only_make_its_own_program_avoid_a_node():
     assert not avoided_by(fleet, "ns0")
 
 
+@pytest.mark.parametrize(("was_ready", "blamed"), [(False, ["n0"]), (True, [])])
+def test_pods_that_never_turn_ready_count_after_hung_after(was_ready, blamed):
+    fleet = Fleet(crashes="Enforce", stuckAfter="5s", hungAfter="20s")
+    for _ in range(10):
+        for namespace in ("a", "b", "c", "d"):
+            fleet.start("n0", namespace, ready_since=0, was_ready=was_ready)
+            fleet.start("n1", namespace)
+        fleet.run(10)
+    assert fleet.quarantined == blamed
+
+
 def test_oom_kills_do_not_count():
     fleet = Fleet(crashes="Enforce")
     work(fleet, 10, code=137, reason="OOMKilled", seconds=20)

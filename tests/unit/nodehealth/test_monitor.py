@@ -262,6 +262,17 @@ def test_a_pod_that_does_not_start_accuses_its_node_after_stuck_after():
     assert fleet.quarantined == ["n0"]
 
 
+def test_a_pod_that_got_stuck_while_node_health_was_disabled_accuses_once_it_is_enabled():
+    fleet = Fleet(nodeHealth={"mode": "Disabled"})
+    fleet.break_node("n0")
+    fleet.pod("n0", reason="ProviderFailed")
+    fleet.run(200)
+    assert not fleet.probes
+    fleet.policy()
+    fleet.run(3)
+    assert fleet.quarantined == ["n0"]
+
+
 def test_new_nodes_are_probed_on_request_once_their_start_up_taint_has_gone():
     fleet = Fleet(nodeHealth={"probeNewNodes": True})
     fleet.break_node("bad")

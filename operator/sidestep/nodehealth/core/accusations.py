@@ -46,9 +46,9 @@ def crash_of(pod: Pod) -> Trouble | None:
     return min(exits, key=lambda trouble: trouble.at)
 
 
-def silence_of(pod: Pod, store: Store, now: float) -> Accusation | None:
-    """Return an accusation if nothing in the pod has started after `stuckAfter`, and no reason is given."""
-    if not pod.waiting or now < pod.bound_at + store.defaults.stuck_after or PROBE_LABEL in pod.labels:
+def silence_of(pod: Pod, store: Store) -> Accusation | None:
+    """Return the accusation of a pod that has waited for `stuckAfter`, unless it has a reason of its own."""
+    if not pod.waiting or PROBE_LABEL in pod.labels:
         return None
     evidence = judge(replace(pod, exempt=""), store.events_by_pod[pod.namespace, pod.uid], store.defaults)
     if evidence and not evidence.blames and evidence.reason != "Pulling":

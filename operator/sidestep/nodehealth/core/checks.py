@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from sidestep.model.nodehealth import Result
+from sidestep.model.outages import Outages
 from sidestep.nodehealth.core.probes import Outcome, Probe
 
 FIRST_REST, LONGEST_WAIT = 5.0, 120.0
@@ -115,5 +116,5 @@ class Recheck:
         if not self.passing_since:
             self.due_at = min(self.due_at, max(now, self.last_at + FIRST_REST))
 
-    def lapsed(self, now: float) -> bool:
-        return bool(self.blocked_since) and now - self.blocked_since >= LAPSE_AFTER
+    def lapsed(self, now: float, outages: Outages) -> bool:
+        return bool(self.blocked_since) and now >= outages.deadline(self.blocked_since, LAPSE_AFTER)

@@ -196,10 +196,10 @@ class Monitor:
         if case and case.node_uid == request.node.uid and not request.control:
             self._nodes.ended(case, request, outcome, now)
 
-    def step(self, now: float, *, may_probe: bool = True) -> Step:
+    def step(self, now: float) -> Step:
         """Decide all that can be decided now. Each returned probe must be answered with `probe_ended`."""
         disabled = quarantine_mode(self._store, now) is Mode.DISABLED
-        may_probe = may_probe and not disabled and self._store.paused_until <= now
+        may_probe = not disabled and self._store.paused_until <= now
         for case in self.cases.values():
             self._expire(case, now, disabled=disabled, may_probe=may_probe)
         wanted = sorted(self._wanted(now), key=lambda item: item.rank) if may_probe else []
@@ -274,7 +274,7 @@ class Monitor:
             recheck = case.rechecks.get(name)
             if recheck and not may_probe and now >= recheck.due_at:
                 recheck.blocked_since = recheck.blocked_since or now
-            if recheck and recheck.lapsed(now):
+            if recheck and recheck.lapsed(now, self._store.outages):
                 case.drop_fault(name, LAPSED._replace(state=State.HEALTHY) if case.spec.domain else LAPSED)
                 node, probe = self._store.nodes.named("", case.name), probe_named(name, self._store.defaults)
                 if node and probe:

@@ -1,7 +1,9 @@
 """Tells the Monitor what users' pods show: accusations, starts, exclusions, and the evidence of crashes."""
 
 from collections import deque
+from collections.abc import Iterator
 
+from sidestep.evidence.quarantine import quarantine_mode
 from sidestep.model.modes import Mode
 from sidestep.model.names import EXCLUSIONS
 from sidestep.model.nodehealth import Basis, Fault, Reason, Scope
@@ -22,6 +24,7 @@ class PodObserver:
         self.accusations = 0
         self._store = store
         self._monitor = monitor
+        self._disabled = False
         self._crashes = CrashScores()
         self._volumes = VolumeFailures(store)
         # The pods that have accused their node, each with whether a fault of the node would explain it.
@@ -31,6 +34,8 @@ class PodObserver:
         # The pods that have started and have not yet succeeded or failed, and the same in order of start.
         self._running: set[str] = set()
         self._starts: deque[tuple[float, str]] = deque()
+        # Those of them that were not Ready after `stuckAfter`.
+        self._not_ready: deque[tuple[float, str]] = deque()
         self._crashed: set[str] = set()
 
     def replay(self, now: float) -> None:
@@ -70,16 +75,25 @@ class PodObserver:
     def tick(self, now: float) -> None:
         """Take what only time shows: pods that have not started, keep running, or stay stuck on a volume."""
         store = self._store
-        oldest = now - store.defaults.stuck_after
+        was_disabled, self._disabled = self._disabled, quarantine_mode(store, now) is Mode.DISABLED
+        if was_disabled and not self._disabled:  # The Monitor has ignored the pods that got stuck meanwhile.
+            self._accusers.clear()
+            self.replay(now)
         for pod in filter(None, map(store.pods.get, list(self._waiting))):
-            if pod.bound_at <= oldest:
+            if now >= store.outages.deadline(pod.bound_at, store.defaults.stuck_after):
                 self._waiting.discard(pod.uid)
                 if pod.uid not in self._accusers:
-                    self._accuse(pod, silence_of(pod, store, now), now)
-        while self._starts and self._starts[0][0] <= oldest:
-            _, uid = self._starts.popleft()
-            if uid in self._running and (running := store.pods.get(uid)) and running.live:
-                self._succeeded(running, now)
+                    self._accuse(pod, silence_of(pod, store), now)
+        for started_at, pod in self._still_running(self._starts, store.defaults.stuck_after, now):
+            if pod.ready_since:
+                self._succeeded(pod, now)
+            else:
+                self._not_ready.append((started_at, pod.uid))
+        for _, pod in self._still_running(self._not_ready, store.defaults.hung_after, now):
+            if pod.ready_since:
+                self._succeeded(pod, now)
+            elif not pod.was_ready:
+                self._failed(pod, now, now)
         for node, driver, pods, first_failure in self._volumes.blames(now):
             namespaces = some(sorted({pod.namespace for pod in pods}))
             text = f"Volumes of {driver} fail there for pods of {namespaces}, and work on other nodes."
@@ -88,6 +102,15 @@ class PodObserver:
                 name=f"csi:{driver}", basis=Basis.PODS, scope=scope, reason=Reason.VOLUMES_FAIL, message=text
             )
             self._monitor.add_fault(node, fault, pods, first_failure, now)
+
+    def _still_running(
+        self, starts: deque[tuple[float, str]], seconds: float, now: float
+    ) -> Iterator[tuple[float, Pod]]:
+        """Take the starts that are this old off the queue, and yield those whose pod has no outcome yet."""
+        while starts and now >= self._store.outages.deadline(starts[0][0], seconds):
+            started_at, uid = starts.popleft()
+            if uid in self._running and (pod := self._store.pods.get(uid)) and pod.live:
+                yield started_at, pod
 
     def _accuse(self, pod: Pod, accusation: Accusation | None, now: float, *, replayed: bool = False) -> bool:
         """Pass on a pod's first accusation, and a second only if that one points at the node more plainly."""
@@ -114,13 +137,14 @@ class PodObserver:
         if not pod.troubles or pod.uid in self._crashed or pod.exempt:
             return False
         if self._store.defaults.crashes is not Mode.DISABLED and (crash := crash_of(pod)):
-            self._running.discard(pod.uid)
-            self._crashed.add(pod.uid)
-            siblings = (
-                len(self._store.pods_by_controller[pod.controller.uid]) > 1 if pod.controller else False
-            )
-            self._crashes.failed(pod, crash.at, now, has_siblings=siblings)
+            self._failed(pod, crash.at, now)
         return False
+
+    def _failed(self, pod: Pod, ended_at: float, now: float) -> None:
+        self._running.discard(pod.uid)
+        self._crashed.add(pod.uid)
+        siblings = len(self._store.pods_by_controller[pod.controller.uid]) > 1 if pod.controller else False
+        self._crashes.failed(pod, ended_at, now, has_siblings=siblings)
 
     def _succeeded(self, pod: Pod, now: float) -> bool:
         self._running.discard(pod.uid)

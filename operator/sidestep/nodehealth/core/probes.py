@@ -120,6 +120,8 @@ def probe_pod(probe: Probe, node: Node, settings: Settings, metadata: Json, *, p
         activeDeadlineSeconds=math.ceil(probe.timeout(settings)) + 60,
     )
     labels = {**own.get("labels", {}), **metadata["labels"], "sidecar.istio.io/inject": "false"}
+    # By this label the operator's Service and PodDisruptionBudget select their pods.
+    labels.pop("app.kubernetes.io/name", None)
     annotations = {
         **own.get("annotations", {}),
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",

@@ -50,7 +50,12 @@ class VolumeFailures:
                 judge(pod, store.events_by_pod[pod.namespace, uid], store.defaults) if pod and waits else None
             )
             at_fault = evidence is not None and evidence.blames and evidence.reason in VOLUME_REASONS
-            if pod and evidence and at_fault and now >= evidence.due:
+            if (
+                pod
+                and evidence
+                and at_fault
+                and now >= store.outages.deadline(evidence.since, evidence.after)
+            ):
                 # Of several drivers, it is not known which one fails.
                 if len(drivers := csi_drivers_of(pod, store)) == 1:
                     self._stuck[pod.node, drivers.pop()].setdefault(pod.namespace, (pod, evidence.since))
