@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import subprocess
 import sys
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -39,7 +38,7 @@ def running_ui(kubeconfig, *flags):
         site.process = process
         yield site
     finally:
-        process.send_signal(signal.SIGINT)
+        process.terminate()
         try:
             errors = process.communicate(timeout=30)[1]
         finally:

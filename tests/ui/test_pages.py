@@ -8,7 +8,6 @@ from pathlib import Path
 import yaml
 from playwright.sync_api import expect
 
-from sidestep.lab.gpus import Gpus
 from tests.support import build
 from tests.support.dra import Dra
 from tests.support.health import prefers
@@ -58,8 +57,9 @@ def test_a_broken_node_turns_every_page_shows_it_and_a_mended_one_returns(world,
     kube.annotate("Namespace", world.namespace, build.STEER)
     quota = {"hard": {"pods": "20", "requests.cpu": "30"}}
     kube.create({"kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": quota})
-    Gpus(world.lab.api).add("node-1", 1)
-    Dra(world).run("trainer")
+    dra = Dra(world)
+    dra.gpus.add("node-1", 1)
+    dra.run("trainer")
     world.operator()
     with running_ui(world.lab.kubeconfig) as site:
         tab.goto(site.printed)

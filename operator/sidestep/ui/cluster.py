@@ -71,7 +71,10 @@ class LiveCluster:
             await watch.tried.wait()
 
     async def _read_operator(self) -> None:
-        self._operator_notes = await operator_notes(self.client, self._operator_namespace, self.store)
+        read = Store()
+        self._operator_notes = await operator_notes(self.client, self._operator_namespace, read)
+        if not self.stale:
+            self.store.mode, self.store.paused_until = read.mode, read.paused_until
 
     async def _read_own_namespace(self) -> None:
         """Get the one namespace that a tenant may read but not list, since it may opt the workloads in."""

@@ -1,5 +1,6 @@
 """Renders a Page with templates that escape every value, and gives them their links and formats."""
 
+import shlex
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
@@ -8,6 +9,7 @@ from markupsafe import Markup
 
 from sidestep.capacity.commands.grid import human
 from sidestep.history.core import wording
+from sidestep.history.core.stored import DAY
 from sidestep.model.record import printable, some
 from sidestep.model.times import format_duration, format_time
 from sidestep.ui.cluster import LiveCluster
@@ -17,6 +19,10 @@ from sidestep.ui.pages.page import MOST_ROWS, Page, Query
 def _visible(value: object) -> object:
     """Spell out control characters, such as those that reverse text, which escaping HTML leaves alone."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _duration(seconds: float) -> str:
+    return format_duration(seconds) if seconds < 2 * DAY else f"{seconds // DAY:.0f}d"
 
 
 class Renderer:
@@ -38,7 +44,8 @@ class Renderer:
         self._templates.filters.update(
             human=human,
             some=some,
-            duration=format_duration,
+            duration=_duration,
+            shell=shlex.quote,
             rfc3339=format_time,
             clock=lambda at: datetime.fromtimestamp(at, UTC).strftime("%H:%M:%S UTC"),
             number="{:,}".format,

@@ -15,7 +15,9 @@ from sidestep.ui.pages.states import Shown, State, node_states
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 # Up to this many nodes are drawn with their names, and more as small squares.
 _MOST_NAMED = 120
-_MOST_TROUBLED = 12
+# Above this many, the healthy ones shrink further, so that the map still fits a screen.
+_MOST_LARGE = 1500
+_MOST_TROUBLED = 6
 _RANK = {state: rank for rank, state in enumerate(State)}
 
 
@@ -65,6 +67,10 @@ async def page(cluster: LiveCluster, query: Query) -> Page:
         "groups": groups,
         "keys": keys,
         "key": key,
-        "named": len(found) <= _MOST_NAMED,
+        "size": "named"
+        if len(found) <= _MOST_NAMED
+        else "dense"
+        if len(found) <= _MOST_LARGE
+        else "dense tiny",
     }
     return Page("nodes.html", "Nodes", values, "/", (Node, NodeHealth, Detour))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sidestep.kube.owners import ANY_AGE
 from sidestep.kube.sources import Source
 from sidestep.model.detour import GROUP_KIND, Detour
 from sidestep.model.errors import SidestepError
@@ -13,7 +14,7 @@ from sidestep.steering.commands.explain import _pod_or_workload as explanation_o
 from sidestep.steering.commands.targets import find_target
 from sidestep.steering.core.explain import Explanation, mode_now
 from sidestep.steering.core.snapshot import Member
-from sidestep.steering.reader import WorkloadReader
+from sidestep.steering.reader import WorkloadReader, members_of
 from sidestep.ui.cluster import LiveCluster
 from sidestep.ui.pages.page import NotFound, Page, Query
 from sidestep.ui.watch import Access
@@ -94,20 +95,24 @@ async def page(cluster: LiveCluster, query: Query) -> Page:
 
 
 class _LiveReader(WorkloadReader):
-    """Gives `explain` the page's Store, so that it lists nothing."""
+    """Gives `explain` the page's Store, so that it lists nothing that is watched."""
 
     def __init__(self, cluster: LiveCluster, namespace: str) -> None:
         super().__init__(cluster.client, namespace)
-        self.store, self._owners = cluster.store, cluster.owners
+        self.store, self._owners, self._watched = cluster.store, cluster.owners, cluster.watches
         self.unread = [
             str(w.source.resource) for w in cluster.watches.values() if w.access is Access.FORBIDDEN
         ]
 
     async def read(self, *wanted: Source, namespace: str = "") -> None:
-        """Do nothing, since the watches have read it all."""
+        await super().read(
+            *(source for source in wanted if source.kind not in self._watched), namespace=namespace
+        )
 
     async def members(self) -> list[Member]:
-        return await self._members(list(self.store.pods.within(self._namespace)))
+        """Return the namespace's pods with their owners as last read. `snapshot` refreshes its own."""
+        pods, now = self.store.pods.within(self._namespace), self._client.clock.now()
+        return await members_of(pods, self._owners, self.store, now, max_age=ANY_AGE)
 
 
 async def explanation_page(cluster: LiveCluster, query: Query) -> Page:
