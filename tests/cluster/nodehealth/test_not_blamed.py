@@ -93,7 +93,7 @@ def test_past_the_cap_a_bad_node_is_only_suspect_and_its_workloads_avoid_it_them
     kube.create(build.deployment("web", 8, build.STEER))
     running(kube, "web", 8)
     becomes(kube, "n1", "Suspect", "CapReached")
-    assert "n1" in avoided(kube)
+    eventually(lambda: "n1" in avoided(kube))
     eventually(lambda: readiness(kube).get("reason") == "CapReached")
     kube.patch("SidestepPolicy", "default", {"spec": {"nodeHealth": {"maxQuarantinedPercent": 40}}})
     eventually(lambda: quarantined(kube) == ["n0", "n1"])
@@ -110,7 +110,7 @@ def test_without_the_crd_each_workload_steers_itself_and_the_policy_says_why(wor
         operator = world.operator()
         kube.create(build.deployment("web", 6, build.STEER, affinity=PREFERS_N0))
         running(kube, "web", 6)
-        assert avoided(kube) == ["n0"]
+        eventually(lambda: avoided(kube) == ["n0"])
         eventually(lambda: readiness(kube).get("reason") == "NodeHealthMissing")
         assert probes_run(operator) == 0
     finally:
