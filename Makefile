@@ -3,7 +3,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 IMAGE ?= localhost/sidestep:0.1.0
 
-.PHONY: demo lab test test-unit test-package test-ui test-nodes bench check-alerts lint generate check-generated image
+.PHONY: demo lab test test-unit test-package test-ui test-nodes test-peers bench check-alerts lint generate check-generated image
 demo: .venv/.lab
 	@$(BIN)/sidestep demo
 
@@ -22,6 +22,10 @@ test-package: .venv/.dev
 # Needs `chromium` on PATH, or its path in CHROMIUM.
 test-ui: .venv/.dev
 	$(BIN)/pytest -q tests/ui
+
+# Installs Airflow, KubeSpawner and Dagster from PyPI into the user's cache.
+test-peers: .venv/.dev
+	$(BIN)/python -m tests.peers
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -79,7 +79,10 @@ def test_a_detour_stored_under_a_pods_job_opens_steers_nothing_and_can_be_cleare
     assert "Job/run" in output(world, "status")
     sibling = owned(labelled(build.pod("sibling"), {"dagster/job": "etl"}), job)
     assert not steered_off(kube.create(sibling, dryRun="All"))
-    assert steered_off(kube.create(owned(build.pod("unlabelled"), job), dryRun="All")) == node["name"]
+    assert (
+        steered_off(kube.create(owned(build.pod("ungrouped", {"sidestep.dev/group": ""}), job), dryRun="All"))
+        == node["name"]
+    )
     assert output(world, "clear", "job/run") == f"Cleared {world.namespace}/Job/run."
     assert running(kube, "run", 1)[0]["metadata"]["uid"] == pod["metadata"]["uid"]
 

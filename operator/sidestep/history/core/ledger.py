@@ -20,6 +20,7 @@ from sidestep.history.core.stored import (
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.record import clip
 from sidestep.model.store import Store
+from sidestep.model.tools import display_name
 
 
 class Ledger:
@@ -48,7 +49,7 @@ class Ledger:
         incidents[-1] = replace(
             last,
             until=max(last.until, record.expires_at, loss.at),
-            workloads=tuple(dict.fromkeys((*last.workloads, clip(str(detour.workload), 100))))[
+            workloads=tuple(dict.fromkeys((*last.workloads, clip(display_name(detour.workload), 100))))[
                 :MAX_WORKLOADS
             ],
             reason=clip(record.reason, 100),
