@@ -56,8 +56,8 @@ def test_a_pod_does_not_hop_to_another_failed_node_when_anti_affinity_closes_the
 
     eventually(replacements)
     consistently(lambda: not any("nodeName" in pod["spec"] for pod in replacements()), 4)
-    kube.delete("Pod", "squatter")
-    assert eventually(lambda: kube.pods("web", "Running"))[0]["spec"]["nodeName"] == "n2"
+    world.lab.add_node("n3")
+    assert eventually(lambda: kube.pods("web", "Running"))[0]["spec"]["nodeName"] == "n3"
 
 
 def test_a_crashing_pod_is_reported_by_default_and_evicted_only_within_its_budget(world, kube):
