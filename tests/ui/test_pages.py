@@ -74,9 +74,9 @@ def test_a_broken_node_turns_every_page_shows_it_and_a_mended_one_returns(world,
             == "✕"
         )
         eventually(lambda: len(kube.pods("web", "Running")) == 6)
+        look(tab, "nodes")
         assert world.cli("quarantine", "node-7", "--note", MARKUP).returncode == 0
         expect(main(tab)).to_contain_text(MARKUP)
-        look(tab, "nodes")
         assert tab.title() == "Nodes · Sidestep" and main(tab).locator("img, script").count() == 0
 
         tab.keyboard.press("Enter")
@@ -94,6 +94,7 @@ def test_a_broken_node_turns_every_page_shows_it_and_a_mended_one_returns(world,
         for name, count in (("Pods lost", lost), ("Pods steered", steered)):
             expect(tab.locator(".card", has_text=name).locator("strong")).to_have_text(str(count))
             expect(tab.get_by_role("img", name=name).locator("rect").first).to_be_visible()
+        expect(tab.get_by_role("row", name="node-0").locator(".number").last).to_have_text(str(steered))
         look(tab, "report")
 
         follow(tab, "Workloads")

@@ -58,6 +58,7 @@ class HistoryController:
     async def _step(self) -> float:
         """Store what has changed, and return the seconds until the next look."""
         if IncidentHistory in self._store.unserved:
+            self._recorder = None
             return _TICK
         if self._recorder is None:
             stored = self._table.named("", NAME)

@@ -46,6 +46,21 @@ def test_a_pod_in_a_detour_and_a_quarantine_belongs_to_the_quarantine(cluster, n
     assert lost_by_kind(cluster.report()) == [("Quarantine", 2)]
 
 
+def test_the_quarantines_row_includes_what_the_detour_before_it_steered(cluster):
+    first = cluster.rejected()
+    cluster.steered("n0")  # By the leader's draft of the Detour.
+    cluster.detour(first)
+    cluster.steered("n0")
+    counted_by_both = cluster.steered("n0")
+    cluster.save()
+    cluster.quarantine(first_failure=first.created_at, since=counted_by_both.created_at, pods_lost=1)
+    cluster.steered("n0")
+    cluster.quarantine(pods_steered=2)
+    report = cluster.report()
+    assert [(row.kind, row.pods_steered) for row in report.incidents] == [("Quarantine", 4)]
+    assert report.totals.pods_steered == 4
+
+
 def test_a_failure_before_the_quarantines_first_stays_with_the_detour(cluster):
     cluster.detour(cluster.rejected())
     cluster.now += 30

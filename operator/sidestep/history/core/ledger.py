@@ -1,7 +1,5 @@
 """Holds the history's counts and detours in memory, and keeps them within their limits of size and age."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
 from sidestep.history.core.stored import (
@@ -65,17 +63,16 @@ class Ledger:
         for index, incident in reversed(list(enumerate(incidents))):
             if incident.since <= loss.at:
                 lost, avoidable = incident.pods_lost - 1, incident.pods_avoidable - loss.avoidable
-                kept = replace(incident, pods_lost=lost, pods_avoidable=avoidable)
-                incidents[index : index + 1] = [kept] if lost > 0 else []
+                incidents[index] = replace(incident, pods_lost=lost, pods_avoidable=avoidable)
                 return
 
-    def add_steered(self, namespace: str, nodes: Iterable[str], at: float) -> None:
-        """Count a steered pod once, and for each detour of its namespace around one of these nodes."""
-        self.add(Counts(at=at, pods_steered=1))
-        for node in nodes:
-            incidents = self._detours.get((node, namespace))
-            if incidents and int(incidents[-1].since) <= at <= incidents[-1].until:
-                incidents[-1] = replace(incidents[-1], pods_steered=incidents[-1].pods_steered + 1)
+    def add_steered(self, node: str, namespace: str, at: float, pods: int) -> bool:
+        """Add pods to the detour that was in force at that time, and return whether there was one."""
+        incidents = self._detours.get((node, namespace))
+        if not (incidents and int(incidents[-1].since) <= at <= incidents[-1].until):
+            return False
+        incidents[-1] = replace(incidents[-1], pods_steered=incidents[-1].pods_steered + pods)
+        return True
 
     def follow_records(self, store: Store, now: float, last_time: float) -> None:
         """Move the end of each detour in force at `last_time`, since records get extended and cleared."""
@@ -98,6 +95,7 @@ class Ledger:
         self._counts = {at: counts for at, counts in merged.items() if counts != Counts(at=at)}
 
         recent = (d for incidents in self._detours.values() for d in incidents if d.until >= oldest)
+        recent = (d for d in recent if d.pods_lost or d.pods_steered or d.until > now)
         detours = sorted(recent, key=lambda d: (d.until, d.node, d.namespace))
         if dropped := detours[:-MAX_DETOURS]:
             self._dropped_until = max(self._dropped_until, dropped[-1].until)

@@ -7,6 +7,7 @@ undecided, and is taken back if a quarantine follows that covers the time of its
 
 import hashlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -27,6 +28,13 @@ _OVERLAP = 5.0
 # Stored times are rounded to milliseconds.
 _ROUNDING = 0.002
 _OBSERVE = str(Mode.OBSERVE)
+
+
+class _Steered(NamedTuple):
+    pod: Pod
+    at: float
+    # The nodes whose detours have counted it.
+    credited: set[str]
 
 
 def _key(*parts: object) -> str:
@@ -58,6 +66,7 @@ class Recorder:
         # A stuck pod whose Detour has been cleared is counted again by the next.
         self._lost: LRUCache[str, bool] = LRUCache(50_000)
         self._steered: set[str] = set()
+        self._just_steered: list[_Steered] = []
         self._steered_until = checkpoint.steered_until
         self._steered_lately = dict.fromkeys(checkpoint.steered, checkpoint.steered_until + _OVERLAP)
         self._catch_up(checkpoint, now)
@@ -104,9 +113,26 @@ class Recorder:
     def _count_steered(self, pod: Pod, at: float) -> None:
         self.changed = True
         self._steered.add(pod.uid)
-        self._ledger.add_steered(pod.namespace, set(pod.exclusions.targets), at)
+        self._ledger.add(Counts(at=at, pods_steered=1))
+        self._just_steered.append(_Steered(pod, at, set()))
         self._steered_lately[_short(pod)] = pod.created_at
         self._steered_until = max(self._steered_until, pod.created_at - _OVERLAP)
+
+    def _credit_detours(self, now: float) -> None:
+        """Add each steered pod to the detours around its nodes, unless a node's quarantine has counted it.
+
+        A Detour or a quarantine may be stored a moment after it has steered a pod, so this is redone.
+        """
+        for pod, at, credited in self._just_steered:
+            for node in pod.exclusions.targets:
+                health = self._store.node_health.named("", node)
+                incidents = health.status.incidents if health else ()
+                quarantined = any(i.since <= at and not 0 < i.until < at for i in incidents)
+                if quarantined is (node in credited) and self._ledger.add_steered(
+                    node, pod.namespace, at, -1 if quarantined else 1
+                ):
+                    credited.symmetric_difference_update([node])
+        self._just_steered = [steered for steered in self._just_steered if steered.at > now - _OVERLAP]
 
     def pod_evicted(self, now: float) -> None:
         self.changed = True
@@ -245,6 +271,7 @@ class Recorder:
         self.changed = False
         self._ledger.follow_records(self._store, now, self._followed_at)
         self._followed_at = now
+        self._credit_detours(now)
         self._undecided = [loss for loss in self._undecided if self._is_undecided(loss, now)]
         lately = {uid: at for uid, at in self._steered_lately.items() if at >= self._steered_until}
         if len(self._undecided) > MAX_UNDECIDED or len(lately) > MAX_CHECKPOINT:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from sidestep.history.core.stored import (
     DAY,
@@ -127,7 +128,7 @@ def build_report(store: Store, window: float, now: float) -> Report:
         if not 0 < incident.until < start
     ]
     rows = [_quarantine_row(health, incident, start, now) for health, incident in quarantines]
-    rows += [_detour_row(incident, now) for incident in history.detours if incident.until >= start]
+    rows = _with_detours(rows, [incident for incident in history.detours if incident.until >= start], now)
     rows.sort(key=lambda row: (-row.since, row.node, row.namespace))
     counts = [c for c in history.counts if c.at >= start] if record else [_whole(i) for _, i in quarantines]
     width = next(w for w in _PERIODS if w >= step and (now - start) / w <= _MOST_PERIODS)
@@ -180,6 +181,23 @@ def _quarantine_row(health: NodeHealth, incident: Incident, start: float, now: f
         node_hours_out=round(hours * incident.nodes, 4) if incident.scope.every_pod else 0.0,
         gpu_hours_out=round(hours * incident.gpus, 4),
     )
+
+
+def _with_detours(quarantines: list[Row], detours: list[DetourIncident], now: float) -> list[Row]:
+    """Add a row for each detour. One whose lost pods its node's quarantine counts is part of that row."""
+    rows = list(quarantines)
+    by_node: dict[str, list[int]] = {}
+    for index, row in enumerate(rows):
+        by_node.setdefault(row.node, []).append(index)
+    for detour in detours:
+        own = (i for i in by_node.get(detour.node, ()) if rows[i].since <= detour.until)
+        during = [i for i in own if not 0 < rows[i].until < detour.since]
+        if during and not detour.pods_lost:
+            row = rows[during[-1]]
+            rows[during[-1]] = replace(row, pods_steered=row.pods_steered + detour.pods_steered)
+        elif detour.pods_lost or detour.pods_steered:
+            rows.append(_detour_row(detour, now))
+    return rows
 
 
 def _detour_row(incident: DetourIncident, now: float) -> Row:

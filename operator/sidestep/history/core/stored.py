@@ -54,7 +54,7 @@ class DetourIncident(_Part, frozen=True, kw_only=True):
     workloads: tuple[str, ...] = ()
     reason: str = ""
     mode: str = ""
-    # Only the pods that no quarantine has counted.
+    # Only the pods that no quarantine of the node has counted.
     pods_lost: int = 0
     pods_avoidable: int = 0
     pods_steered: int = 0
