@@ -5,7 +5,7 @@ import statistics
 import time
 from contextlib import closing
 
-from benchmarks.rig import Row, megabytes, rig
+from benchmarks.rig import Row, cpu_seconds, megabytes, rig
 from benchmarks.start_up import add_nodes
 from sidestep.kube.resources import NODE_HEALTHS, NODES
 from sidestep.model.nodehealth import Override, Spec, Status, dump_node_health
@@ -29,16 +29,17 @@ def draw(site, nodes):
 
 
 def measure(world, nodes):
-    """Returns the seconds of each request, the listings that they caused, and the command's memory."""
+    """Returns the seconds of each request, their mean CPU time, the listings they caused, and the memory."""
 
     def listings():
         return sum(verb == "list" for verb, _ in world.calls())
 
     # It signs in as the operator, whose requests the API server logs.
     with running_ui(world.lab.operator_kubeconfig) as site:
-        before = eventually(listings)
+        before, cpu = eventually(listings), cpu_seconds(site.process.pid)
         seconds = [timed(lambda: draw(site, nodes)) for _ in range(REQUESTS)]
-        return seconds, listings() - before, megabytes(site.process.pid)
+        cpu = (cpu_seconds(site.process.pid) - cpu) / REQUESTS
+        return seconds, cpu, listings() - before, megabytes(site.process.pid)
 
 
 def run():
@@ -49,9 +50,10 @@ def run():
     with rig() as world:
         add_nodes(world, range(500))
         world.each(quarantine, range(0, 500, 10))
-        few, _, _ = measure(world, 500)
+        few, little_cpu, _, _ = measure(world, 500)
         add_nodes(world, range(500, 5000))
-        many, listings, memory = measure(world, 5000)
+        time.sleep(20)  # The control plane shares these cores, and is still taking the nodes in.
+        many, cpu, listings, memory = measure(world, 5000)
         listing = timed(lambda: world.run(lambda client: client.items(NODES)))
 
     median, small = statistics.median(many), statistics.median(few)
@@ -62,5 +64,6 @@ def run():
         "under 1 s",
         max(many) < 1,
     )
+    yield Row("  CPU for each request", f"{cpu * 1000:.0f} ms", f"500 nodes: {little_cpu * 1000:.0f} ms")
     yield Row(f"  listings in {REQUESTS} requests", str(listings), "", "none", listings == 0)
     yield Row("  memory", f"{memory:.0f} MB")

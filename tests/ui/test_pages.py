@@ -130,6 +130,9 @@ def test_a_broken_node_turns_every_page_shows_it_and_a_mended_one_returns(world,
         world.lab.mend_node("node-0")
         world.lab.reboot_node("node-0")
         follow(tab, "Nodes")
+        # If the probes were slow, the Deployment has a Detour of its own, which outlasts the quarantine.
+        expect(tab.get_by_role("link", name=re.compile("^node-0: (Healthy|Avoided)"))).to_be_visible()
+        kube.delete("Detour")
         expect(tile(tab, "node-0", "Healthy")).to_be_visible()
         tab.get_by_role("link", name=re.compile(r"^1 Quarantined")).click()
         expect(tab.locator(".nodes a")).to_have_text(["node-7"])

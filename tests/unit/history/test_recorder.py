@@ -61,6 +61,18 @@ def test_the_quarantines_row_includes_what_the_detour_before_it_steered(cluster)
     assert report.totals.pods_steered == 4
 
 
+def test_the_quarantines_row_includes_what_was_steered_by_a_detour_that_was_never_stored(cluster):
+    first = cluster.rejected()
+    cluster.steered("n0"), cluster.steered("n0")
+    cluster.save()
+    cluster.now += 8
+    cluster.quarantine(first_failure=first.created_at, pods_lost=1)
+    for report in (cluster.report(), cluster.report(), cluster.lead().report()):
+        assert [(row.kind, row.pods_lost, row.pods_steered) for row in report.incidents] == [
+            ("Quarantine", 1, 2)
+        ]
+
+
 def test_a_failure_before_the_quarantines_first_stays_with_the_detour(cluster):
     cluster.detour(cluster.rejected())
     cluster.now += 30

@@ -16,6 +16,7 @@ from sidestep.history.core.stored import (
     start_of,
 )
 from sidestep.model.detour import Detour, NodeRecord
+from sidestep.model.nodehealth import Incident
 from sidestep.model.record import clip
 from sidestep.model.store import Store
 from sidestep.model.tools import display_name
@@ -68,11 +69,20 @@ class Ledger:
 
     def add_steered(self, node: str, namespace: str, at: float, pods: int) -> bool:
         """Add pods to the detour that was in force at that time, and return whether there was one."""
-        incidents = self._detours.get((node, namespace))
-        if not (incidents and int(incidents[-1].since) <= at <= incidents[-1].until):
-            return False
-        incidents[-1] = replace(incidents[-1], pods_steered=incidents[-1].pods_steered + pods)
-        return True
+        incidents = self._detours.get((node, namespace), [])
+        for index, incident in reversed(list(enumerate(incidents))):
+            if int(incident.since) <= at <= incident.until:
+                incidents[index] = replace(incident, pods_steered=incident.pods_steered + pods)
+                return True
+        return False
+
+    def add_unstored_detour(self, node: str, namespace: str, quarantine: Incident) -> None:
+        """Note a detour that steered a pod while the node was probed, and so was never stored as a Detour."""
+        since, until = quarantine.first_failure, quarantine.since
+        detour = DetourIncident(node=node, namespace=namespace, since=since, until=until, pods_steered=1)
+        self._detours.setdefault((node, namespace), []).append(
+            replace(detour, reason=quarantine.reason, mode=quarantine.mode)
+        )
 
     def follow_records(self, store: Store, now: float, last_time: float) -> None:
         """Move the end of each detour in force at `last_time`, since records get extended and cleared."""

@@ -25,6 +25,8 @@ from sidestep.model.store import Store
 
 # Pods are seen in about the order of their timestamps. Those this close to the newest are listed by UID.
 _OVERLAP = 5.0
+# Steering puts off storing a Detour while its node is probed, for less than this.
+_STORED_WITHIN = 20.0
 # Stored times are rounded to milliseconds.
 _ROUNDING = 0.002
 _OBSERVE = str(Mode.OBSERVE)
@@ -128,11 +130,17 @@ class Recorder:
                 health = self._store.node_health.named("", node)
                 incidents = health.status.incidents if health else ()
                 quarantined = any(i.since <= at and not 0 < i.until < at for i in incidents)
-                if quarantined is (node in credited) and self._ledger.add_steered(
-                    node, pod.namespace, at, -1 if quarantined else 1
-                ):
-                    credited.symmetric_difference_update([node])
-        self._just_steered = [steered for steered in self._just_steered if steered.at > now - _OVERLAP]
+                if quarantined and node in credited:
+                    self._ledger.add_steered(node, pod.namespace, at, -1)
+                    credited.remove(node)
+                elif quarantined or node in credited:
+                    continue
+                elif self._ledger.add_steered(node, pod.namespace, at, 1):
+                    credited.add(node)
+                elif probed := next((i for i in incidents if i.first_failure <= at < i.since), None):
+                    self._ledger.add_unstored_detour(node, pod.namespace, probed)
+                    credited.add(node)
+        self._just_steered = [steered for steered in self._just_steered if steered.at > now - _STORED_WITHIN]
 
     def pod_evicted(self, now: float) -> None:
         self.changed = True
