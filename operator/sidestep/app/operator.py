@@ -42,7 +42,7 @@ from sidestep.runtime.metrics import (
     start_at_zero,
 )
 from sidestep.runtime.options import Options
-from sidestep.runtime.outages import OutageLogFilter, track_outages
+from sidestep.runtime.outages import OutageLogFilter, PodWatchCheck, track_outages
 from sidestep.runtime.servers import listening, status_app
 from sidestep.runtime.watches import Watches
 from sidestep.runtime.webhook_server import WebhookServer
@@ -163,10 +163,12 @@ async def _assemble(options: Options, client: Client) -> Runtime:
     CLOCK_SKEW.set_function(lambda: skew_of(client.clock))
     BLIND.set_function(lambda: store.outages.under_way)
     PAUSED.set_function(lambda: store.paused_until > client.clock.now())
+    pod_watch = PodWatchCheck(runtime)
+    runtime.replica_loops["pod-watch"] = pod_watch.run
     runtime.replica_loops.update(
         heap=lambda: keep_small(clock=client.clock),
         lease=lease.run,
-        outages=lambda: track_outages(runtime),
+        outages=lambda: track_outages(runtime, pod_watch),
         pause=every(1, read_pause, clock=client.clock),
         leader=lambda: _lead(runtime),
     )

@@ -7,6 +7,8 @@ from sidestep.model.times import parse_time
 
 # The one Normal event that matters: it shows that a pod got past an earlier sandbox or mount failure.
 PULLING = "Pulling"
+# Sidestep's own Event, by which replicas and commands learn that a namespace refuses steered pods.
+STEERING_REFUSED = "SteeringRefused"
 
 
 class PodEvent(Record, frozen=True, kw_only=True, gc=False):

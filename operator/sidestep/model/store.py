@@ -11,7 +11,7 @@ from sidestep.model.conditions import Condition
 from sidestep.model.detour import Detour
 from sidestep.model.device_class import DeviceClass
 from sidestep.model.device_slice import DeviceSlice, DeviceTaintRule
-from sidestep.model.event import PodEvent
+from sidestep.model.event import STEERING_REFUSED, PodEvent
 from sidestep.model.group_index import GroupIndex
 from sidestep.model.modes import Mode
 from sidestep.model.names import HOSTNAME_LABEL
@@ -82,6 +82,9 @@ class Store:
         )
         # Keyed by the event's own namespace, since anyone may write an event that names a stranger's pod.
         self.events_by_pod = self.events.index(lambda e: ((e.namespace, e.pod_uid),))
+        self.refusal_events = self.events.index(
+            lambda e: (e.namespace,) if e.reason == STEERING_REFUSED else ()
+        )
         self.nodes_by_hostname = self.nodes.index(lambda n: (n.labels.get(HOSTNAME_LABEL),))
         self.slices_by_node = self.slices.index(lambda s: (s.node,))
         self.slices_by_pool = self.slices.index(lambda s: ((s.driver, s.pool),))

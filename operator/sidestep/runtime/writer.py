@@ -106,8 +106,9 @@ class Writer:
         *,
         enforcing: bool = False,
         strategic: bool = False,
+        any_replica: bool = False,
     ) -> Json:
-        self._check(enforcing)
+        self._check(enforcing, any_replica)
         return await self._write(
             resource,
             "patch",
@@ -165,26 +166,9 @@ class Writer:
         if not self._lease.held or key in self._said or self._events.full():
             return
         self._said[key] = True
-        message, now = clip(printable(message), 1000), format_time(self._clock.now())
-        log.info("%s %s: %s", f"{namespace}/{about}".lstrip("/"), reason, message)
-        involved = {"apiVersion": about.api_version, "kind": about.kind, "name": about.name, "uid": about.uid}
-        self._events.put_nowait(
-            {
-                "metadata": {
-                    "name": f"sidestep.{secrets.token_hex(10)}",
-                    "namespace": namespace or "default",
-                },
-                "involvedObject": {**involved, "namespace": namespace},
-                "type": "Warning" if warning else "Normal",
-                "reason": reason,
-                "message": message,
-                "source": {"component": "sidestep"},
-                "reportingComponent": "sidestep.dev/operator",
-                "firstTimestamp": now,
-                "lastTimestamp": now,
-                "count": 1,
-            }
-        )
+        body = event_body(about, namespace, reason, message, self._clock.now(), warning=warning)
+        log.info("%s %s: %s", f"{namespace}/{about}".lstrip("/"), reason, body["message"])
+        self._events.put_nowait(body)
 
     async def post_events(self) -> None:
         """Send the queued Events until cancelled. One that fails is dropped."""
@@ -209,3 +193,20 @@ class Writer:
             raise
         WRITES.labels(resource.plural, verb, "ok").inc()
         return answer
+
+
+def event_body(about: Ref, namespace: str, reason: str, message: str, now: float, *, warning: bool) -> Json:
+    """Return an Event about the object. That of a cluster-scoped one goes to the namespace `default`."""
+    involved = {"apiVersion": about.api_version, "kind": about.kind, "name": about.name, "uid": about.uid}
+    return {
+        "metadata": {"name": f"sidestep.{secrets.token_hex(10)}", "namespace": namespace or "default"},
+        "involvedObject": {**involved, "namespace": namespace},
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": clip(printable(message), 1000),
+        "source": {"component": "sidestep"},
+        "reportingComponent": "sidestep.dev/operator",
+        "firstTimestamp": format_time(now),
+        "lastTimestamp": format_time(now),
+        "count": 1,
+    }

@@ -25,6 +25,7 @@ from sidestep.model.policy import Policy
 from sidestep.model.record import Json, Ref
 from sidestep.model.store import Store
 from sidestep.model.workload import PodWorkload, came_gated, subject_of
+from sidestep.steering.core.admission import refusal_in
 from sidestep.steering.core.evictions import namespace_brake
 from sidestep.steering.core.patches import room_for_annotations
 from sidestep.steering.core.quarantines import may_steer
@@ -71,7 +72,9 @@ async def members_of(
 
 
 async def brake_in(namespace: str, owners: Owners, store: Store, now: float) -> Block | None:
-    """Return the namespace brake if it is on. This reads the owners of all the namespace's bound pods."""
+    """Return what stops all evictions in the namespace. This reads the owners of all its bound pods."""
+    if refusal := refusal_in(store, namespace, now):
+        return refusal.block
     pods = [pod for pod in store.pods.within(namespace) if pod.node and pod.live]
     return namespace_brake(await members_of(pods, owners, store, now, max_age=6 * FRESH), now)
 

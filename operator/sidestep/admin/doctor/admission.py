@@ -1,16 +1,20 @@
 """Checks of the admission webhooks. With failurePolicy Ignore, nothing else shows that one is broken."""
 
 import base64
+from dataclasses import replace
 
 from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
-from sidestep.kube import webhooks
+from sidestep.kube import sources, webhooks
 from sidestep.kube.resources import NAMESPACES, PODS, SECRETS
 from sidestep.kube.tls.certificates import SECRET
 from sidestep.kube.tls.keyring import parse_keyring, secret_file
-from sidestep.model.record import Json
+from sidestep.model.event import STEERING_REFUSED
+from sidestep.model.record import Json, some
 from sidestep.model.selectors import labels_match
+from sidestep.model.store import Store
 from sidestep.model.times import format_time
+from sidestep.steering.core.admission import refusal_in
 
 _WEEK = 7 * 24 * 3600
 
@@ -84,6 +88,21 @@ async def reached(site: Site) -> Finding | None:
     scope = answer.get(webhooks.PROBE_SCOPE)
     limits = f"; the operator watches {scope}, and so publishes no ClusterCapacity" if scope else ""
     return ok(f"the API server reaches the webhook{limits}")
+
+
+async def refusals(site: Site) -> Finding | None:
+    """Name the namespaces in which steering has stopped, since their admission rules refuse steered pods."""
+    store = Store()
+    await sources.fill(site.client, store, [replace(sources.EVENTS, fields=f"reason={STEERING_REFUSED}")])
+    namespaces, now = sorted({event.namespace for event in store.events}), site.client.clock.now()
+    found = {name: refusal for name in namespaces if (refusal := refusal_in(store, name, now))}
+    if not found:
+        return None
+    first, refusal = next(iter(found.items()))
+    return warning(
+        f"stopped in {some(list(found))}; let admission rules allow Sidestep's node affinity and gate, "
+        f"or opt out there. In {first}: {refusal.message}"
+    )
 
 
 # The dry-run pod must pass the restricted Pod Security level, and ResourceQuotas that require limits.

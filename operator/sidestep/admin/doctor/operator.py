@@ -6,13 +6,17 @@ from sidestep.admin import removal
 from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
 from sidestep.kube import lease, resources
+from sidestep.kube.clock import skew_of
 from sidestep.kube.resources import Resource
 from sidestep.model.health_settings import HealthSettings
 from sidestep.model.modes import Mode
 from sidestep.model.record import Json
+from sidestep.model.times import format_duration
 from sidestep.steering.core.gates import MAX_DELAY
 
 _NAME = "sidestep"
+# The API server tells its time in whole seconds, and a difference below this harms nothing.
+_NOTABLE_SKEW = 5
 _REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews", "SubjectAccessReview", False)
 # A sample of the permissions in the shipped RBAC roles, as verb, resource and subresource.
 _NEEDED = (
@@ -63,7 +67,24 @@ def _trouble(pod: Json) -> str:
 async def leader(site: Site) -> Finding:
     if holder := await lease.leader(site.client, site.namespace):
         return ok(holder.identity.rpartition("_")[0] or holder.identity)
-    return error("none, so nothing is learned, evicted or ungated")
+    return error("none, so nothing is learned or evicted, and no gate is added")
+
+
+async def clocks(site: Site) -> Finding:
+    """Compare the leader's clock, and this machine's, with the API server's."""
+    leading = await lease.leader(site.client, site.namespace)
+    skews = {
+        "the operator's": await lease.leader_skew(site.client, site.namespace) if leading else None,
+        "this machine's": skew_of(site.client.clock),
+    }
+    wrong = [
+        f"{whose} clock is {format_duration(abs(skew))} {'ahead of' if skew > 0 else 'behind'} the cluster's"
+        for whose, skew in skews.items()
+        if skew and abs(skew) >= _NOTABLE_SKEW
+    ]
+    if wrong:
+        return warning(f"{', and '.join(wrong)}; Sidestep corrects for the skew, but check NTP")
+    return ok("in step with the cluster's")
 
 
 async def rights(site: Site) -> Finding | None:
@@ -130,7 +151,7 @@ def judge_gates(pods: Sequence[removal.Trace], now: float, *, leading: bool) -> 
     detail = f"{len(pods)} pod(s) wait at a Sidestep gate, such as {oldest.namespace}/{oldest.name}"
     if not leading:
         return error(f"{detail}; start the operator, or release them with `sidestep uninstall`")
-    # The extra minute allows for skew between this machine's clock and the cluster's.
+    # The extra minute allows for a change of leader.
     if now - oldest.created_at > MAX_DELAY + 60:
         return error(
             f"{detail}, for longer than any back-off; if --watch-namespace or --ignore-namespace leaves "

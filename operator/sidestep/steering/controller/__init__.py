@@ -8,7 +8,9 @@ from sidestep.kube.webhooks import STEER_PATH, steering_scope
 from sidestep.model.policy import Policy
 from sidestep.runtime.manager import Runtime, every
 from sidestep.steering.controller.actions import Actions
+from sidestep.steering.controller.admission import AdmissionMonitor
 from sidestep.steering.controller.gauges import survey
+from sidestep.steering.controller.overdue_gates import OverdueGates
 from sidestep.steering.controller.pods import PodController
 from sidestep.steering.controller.policies import Policies
 from sidestep.steering.controller.webhook import review
@@ -19,7 +21,9 @@ from sidestep.steering.core.cache import DetourCache
 async def install(runtime: Runtime) -> None:
     """Add steering's webhook and loops to the Runtime."""
     store = runtime.store
-    cache, failures, actions = DetourCache(store, runtime.clock.now), Failures(), Actions(runtime)
+    admission, gates = AdmissionMonitor(runtime), OverdueGates(runtime)
+    cache, failures = DetourCache(store, runtime.clock.now), Failures()
+    actions = Actions(runtime, admission=admission)
     workloads = WorkloadController(runtime, cache, failures, actions)
     pods = PodController(runtime, cache, failures, actions, workloads.add)
 
@@ -46,11 +50,14 @@ async def install(runtime: Runtime) -> None:
             pods.look_at_all()
 
     store.policies.listen(policy_changed)
-    runtime.webhooks[STEER_PATH] = functools.partial(review, runtime, cache)
+    runtime.webhooks[STEER_PATH] = functools.partial(review, runtime, cache, gates=gates, admission=admission)
+    runtime.replica_loops["admission"] = every(1, admission.store_refusals, clock=runtime.clock)
+    runtime.replica_loops["gates"] = every(1, gates.lift, clock=runtime.clock)
     runtime.replica_loops["survey"] = every(2, functools.partial(survey, runtime), clock=runtime.clock)
     runtime.replica_loops["karpenter"] = every(60, check_karpenter, clock=runtime.clock)
     runtime.leader_loops.update(
         steering=lead,
+        gates=gates.lift_unwatched,
         owners=pods.owner_watches.run,
         policies=Policies(runtime).run,
         registration=every(10, check_webhook, clock=runtime.clock),

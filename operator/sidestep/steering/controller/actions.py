@@ -7,13 +7,14 @@ from cachetools import TTLCache
 from sidestep.kube.client import ApiError, if_unchanged
 from sidestep.kube.resources import PODS
 from sidestep.model.detour import Detour
-from sidestep.model.pod import parse_pod
+from sidestep.model.pod import Pod, parse_pod
 from sidestep.model.record import Json
 from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore, HasWriter, report
 from sidestep.runtime.writer import WriteSkipped
 from sidestep.steering.controller import metrics
+from sidestep.steering.controller.admission import AdmissionMonitor
 from sidestep.steering.core import replacement
-from sidestep.steering.core.evictions import REFUSED, Eviction
+from sidestep.steering.core.evictions import REFUSED, STUCK, Eviction
 from sidestep.steering.core.gates import Adjustment
 from sidestep.steering.core.patches import gated_patch, label_rule
 from sidestep.steering.core.reasons import Block, BlockReason
@@ -21,6 +22,12 @@ from sidestep.steering.core.reasons import Block, BlockReason
 _RATE_LIMITED = Block(
     BlockReason.RATE_LIMITED, "eviction.maxPerMinute is used up, and it waits for its namespace's turn"
 )
+_AWAITING = Block(
+    BlockReason.AWAITING_REPLACEMENT,
+    "no steered pod has appeared in this namespace yet, so it waits for the last evicted pod's replacement",
+)
+# A replacement usually comes at once, so a shorter wait for it is not reported.
+_USUAL_WAIT = 15.0
 
 
 class _Runtime(HasClient, HasClock, HasOwners, HasStore, HasWriter, Protocol):
@@ -30,7 +37,8 @@ class _Runtime(HasClient, HasClock, HasOwners, HasStore, HasWriter, Protocol):
 class Actions:
     """Writes to pods, and remembers for a minute which evictions went through and which were refused."""
 
-    def __init__(self, runtime: _Runtime) -> None:
+    def __init__(self, runtime: _Runtime, *, admission: AdmissionMonitor | None = None) -> None:
+        self._admission = admission
         self._runtime = runtime
         self.evicted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60, timer=runtime.clock.monotonic)
         self.refused: TTLCache[str, tuple[Block, float]] = TTLCache(
@@ -39,7 +47,11 @@ class Actions:
 
     async def adjust(self, adjustment: Adjustment, detour: Detour | None) -> None:
         """Set a gated pod's node affinity and remove our gates, unless it changed since the decision."""
-        pod = adjustment.pod
+        pod, denial = adjustment.pod, ""
+        if self._admission and self._admission.refusal(pod.namespace):
+            if not adjustment.lift:
+                return
+            adjustment = adjustment._replace(avoidance=None)
         body = await self._runtime.client.get(PODS, pod.namespace, pod.name)
         if body is None:
             return
@@ -58,7 +70,10 @@ class Actions:
                 ):
                     raise
                 report("steering", error)
+                denial = str(error) if "denied" in str(error) else ""
         await self._patch(body, adjustment._replace(avoidance=None), detour)
+        if denial and self._admission:
+            self._admission.on_refused(pod, denial.partition("is forbidden: ")[2] or denial)
 
     async def _patch(self, body: Json, adjustment: Adjustment, detour: Detour | None) -> None:
         store, (pod, avoidance, lift) = self._runtime.store, adjustment
@@ -78,6 +93,12 @@ class Actions:
         pod = eviction.member.pod
         if eviction.costly and not await self._job_has_spare_retry(eviction):
             return False
+        # A stranded pod's eviction only undoes our own exclusion.
+        admission = self._admission if eviction.cause is STUCK else None
+        if admission:
+            if self._must_wait(pod, admission):
+                return False
+            admission.on_evicting(pod)
         # Mark it first, because a request that times out may still have gone through.
         self.evicted[pod.uid] = True
         try:
@@ -99,7 +120,16 @@ class Actions:
             metrics.EVICTIONS.labels(eviction.cause).inc()
         else:
             self.evicted.pop(pod.uid, None)
+            if admission:
+                admission.on_not_evicted(pod)
         return done
+
+    def _must_wait(self, pod: Pod, admission: AdmissionMonitor) -> bool:
+        """Check whether the pod's replacement might be refused, and note the reason in `refused`."""
+        refusal, waited = admission.refusal(pod.namespace), admission.waited_for_replacement(pod.namespace)
+        if refusal or (waited or 0) > _USUAL_WAIT:
+            self.refused[pod.uid] = (refusal.block if refusal else _AWAITING, self._runtime.clock.now() + 2)
+        return refusal is not None or waited is not None
 
     async def _job_has_spare_retry(self, eviction: Eviction) -> bool:
         """Check against the Job's current status that it can afford this eviction.

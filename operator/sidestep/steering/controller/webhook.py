@@ -14,6 +14,8 @@ from sidestep.model.workload import subject_of
 from sidestep.runtime.admission import ADMIT, Answer
 from sidestep.runtime.manager import HasClock, HasOwners, HasStore
 from sidestep.steering.controller import metrics
+from sidestep.steering.controller.admission import AdmissionMonitor
+from sidestep.steering.controller.overdue_gates import OverdueGates
 from sidestep.steering.core.cache import DetourCache
 from sidestep.steering.core.patches import creation_patch
 from sidestep.steering.core.quarantines import may_steer, might_be_steered
@@ -25,10 +27,18 @@ class _Runtime(HasClock, HasOwners, HasStore, Protocol):
     """The parts of the Runtime that this module uses."""
 
 
-async def review(runtime: _Runtime, memory: DetourCache, request: Json) -> Answer:
+async def review(
+    runtime: _Runtime,
+    memory: DetourCache,
+    request: Json,
+    *,
+    gates: OverdueGates | None = None,
+    admission: AdmissionMonitor | None = None,
+) -> Answer:
     """Answer an admission review with a patch that keeps the new pod off quarantined and avoided nodes.
 
-    It also removes stale exclusions from a pod that was copied from a steered one.
+    It also removes stale exclusions from a pod that was copied from a steered one. `gates` and `admission`
+    withhold a patch that could keep the pod from running, or from being created.
     """
     store, body, namespace = runtime.store, request["object"], request["namespace"]
     cloned = names.EXCLUSIONS in (body["metadata"].get("annotations") or ())
@@ -54,7 +64,15 @@ async def review(runtime: _Runtime, memory: DetourCache, request: Json) -> Answe
         detour = memory.in_force((namespace, subject.workload))
     if not (detour or quarantined or cloned):
         return ADMIT
-    patch = creation_patch(body, pod, subject, detour, store, runtime.clock.now())
+    now, may_gate = runtime.clock.now(), gates is None or gates.would_be_lifted(namespace)
+    patch = creation_patch(body, pod, subject, detour, store, now, may_gate=may_gate)
+    if patch and admission:
+        unsteered = creation_patch(body, pod, None, None, store, now) if cloned else []
+        if patch != unsteered and (
+            admission.refusal(namespace)
+            or not (request.get("dryRun") or await admission.may_patch(pod, body["metadata"]))
+        ):
+            return Answer(patch=unsteered)
     if (detour or quarantined) and not request.get("dryRun"):
         paths = {operation["path"] for operation in patch}
         metrics.STEERED.labels("webhook").inc("/spec/affinity" in paths)

@@ -14,6 +14,7 @@ from sidestep.model.times import format_duration, format_time
 from sidestep.model.tools import display_name
 from sidestep.model.workload import PodWorkload
 from sidestep.steering.core import explain_health, pinned, trials
+from sidestep.steering.core.admission import refusal_in
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import for_restarting
 from sidestep.steering.core.faults import weigh
@@ -108,6 +109,8 @@ def _workload_sections(sample: Member, snapshot: Snapshot, now: float) -> Explan
     result = {f"Workload {display_name(subject.workload)}": _opt_in_lines(subject)}
     if whose := [*map(trials.describe, detour.trials), *_pinned_lines(sample, snapshot.store)]:
         result["Whose fault"] = whose
+    if refusal := refusal_in(snapshot.store, sample.pod.namespace, now):
+        result["Admission"] = [refusal.message]
     records = [f"{record.name}: {_record_line(record, now)}" for record in (*detour.nodes, *detour.ended)]
     result["Records"] = records or ["None: no failure of this workload is held against any node."]
     if quarantined := explain_health.quarantine_lines(sample, snapshot.store, now):
@@ -140,6 +143,8 @@ def _next_pod(sample: Member, snapshot: Snapshot, now: float) -> str:
     pod, subject, _ = sample
     if not snapshot.reaches(pod):
         return f"Will not be steered: no webhook of ours sees it, and it lacks the gate {names.STEER_GATE}."
+    if refusal_in(snapshot.store, pod.namespace, now):
+        return "Will not be steered: admission rules would refuse it."
     avoidance = choose(pod, subject, snapshot.detour, snapshot.store, now)
     if not annotations_fit(pod, avoidance, snapshot.detour, snapshot, now):
         return "Will not be steered: its annotations leave no room for ours within the limit of 256 KiB."

@@ -40,7 +40,9 @@ def back_off(
     """Return the Detour with its back-offs started, doubled or ended, given the newly counted pods."""
     store = snapshot.store
     backoffs = {
-        b.revision: b for b in detour.backoffs if now < b.since + LIFETIME and not _has_ended(b, snapshot)
+        b.revision: b
+        for b in detour.backoffs
+        if now < b.since + LIFETIME and not _has_ended(b, snapshot, now)
     }
     for pod, subject, _ in counted:
         if not rejected(pod):
@@ -64,11 +66,16 @@ def back_off(
     return replace(detour, backoffs=tuple(backoffs.values())[-_MAX_REVISIONS:])
 
 
-def _has_ended(backoff: Backoff, snapshot: Snapshot) -> bool:
+def _started_since(pod: Pod, since: float, now: float) -> bool:
+    """Check whether the pod has started since then. A start in the future is from a kubelet's wrong clock."""
+    return bool(pod.started_at) and (pod.started_at if pod.started_at <= now + 2 else pod.bound_at) >= since
+
+
+def _has_ended(backoff: Backoff, snapshot: Snapshot, now: float) -> bool:
     """Check whether the template has changed, or a pod of the revision has started, since the back-off."""
     return any(
         pod.revision == backoff.revision
-        and (subject.template != backoff.template or pod.started_at >= int(backoff.since))
+        and (subject.template != backoff.template or _started_since(pod, int(backoff.since), now))
         for pod, subject, _ in (*snapshot.members, *snapshot.failures)
     )
 

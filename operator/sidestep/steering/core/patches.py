@@ -137,16 +137,23 @@ def label_rule(detour: Detour | None, store: Store, now: float) -> ByLabel:
 
 
 def creation_patch(
-    body: Json, pod: Pod, subject: PodWorkload | None, detour: Detour | None, store: Store, now: float
+    body: Json,
+    pod: Pod,
+    subject: PodWorkload | None,
+    detour: Detour | None,
+    store: Store,
+    now: float,
+    *,
+    may_gate: bool = True,
 ) -> list[Json]:
-    """Return the JSON patch for a new pod: its exclusions, or the back-off gate.
+    """Return the JSON patch for a new pod: its exclusions, or the back-off gate if it `may_gate`.
 
     It also removes the exclusions of a pod that was copied from a steered one.
     """
     gates = list(pod.gates)
     avoidance = Avoidance()
     if subject and subject.mode == Mode.ENFORCE and not (pod.node or pod.exempt):
-        if detour and holds_back(detour, pod, subject) and names.BACKOFF_GATE not in gates:
+        if may_gate and detour and holds_back(detour, pod, subject) and names.BACKOFF_GATE not in gates:
             gates.append(names.BACKOFF_GATE)
         # A required exclusion cannot be removed, so a pod with our gate gets it only when that is lifted.
         if names.OUR_GATES.isdisjoint(gates):

@@ -11,6 +11,7 @@ from sidestep.model.modes import Mode
 from sidestep.model.record import clip
 from sidestep.model.times import format_duration
 from sidestep.steering.core import evictions, gates, trials
+from sidestep.steering.core.admission import refusal_in
 from sidestep.steering.core.avoidance import choose
 from sidestep.steering.core.evictions import Eviction
 from sidestep.steering.core.faults import weigh
@@ -186,6 +187,8 @@ def _steering_condition(
         return condition(ConditionType.STEERING, False, ConditionReason(str(opt_in.mode)), text)
     if not snapshot.reaches(sample.pod):
         return condition(ConditionType.STEERING, False, ConditionReason.NO_STEERING_PATH, _NO_PATH)
+    if refusal := refusal_in(snapshot.store, detour.namespace, now):
+        return condition(ConditionType.STEERING, False, ConditionReason.STEERING_REFUSED, refusal.message)
     if not annotations_fit(sample.pod, avoidance, detour, snapshot, now):
         text = (
             "New pods are not steered: their annotations leave no room for ours within the limit of 256 KiB."

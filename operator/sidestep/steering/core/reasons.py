@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from sidestep.model import event
+
 
 class BlockReason(StrEnum):
     """Why a pod is not evicted. It is also the reason of a true EvictionBlocked condition."""
@@ -23,6 +25,8 @@ class BlockReason(StrEnum):
     NO_STEERING_PATH = "NoSteeringPath"
     ANNOTATIONS_TOO_LARGE = "AnnotationsTooLarge"
     REPLACEMENT_NOT_STEERED = "ReplacementNotSteered"
+    STEERING_REFUSED = "SteeringRefused"
+    AWAITING_REPLACEMENT = "AwaitingReplacement"
     INHERITED_EXCLUSION = "InheritedExclusion"
     NAMESPACE_BRAKE = "NamespaceBrake"
     BRAKE_UNKNOWN = "BrakeUnknown"
@@ -71,6 +75,7 @@ class ConditionReason(StrEnum):
     NO_PODS = "NoPods"
     NO_STEERING_PATH = "NoSteeringPath"
     ANNOTATIONS_TOO_LARGE = "AnnotationsTooLarge"
+    STEERING_REFUSED = "SteeringRefused"
     REQUIRED = "Required"
     PARTLY_REQUIRED = "PartlyRequired"
     ONLY_PREFERRED = "OnlyPreferred"
@@ -96,6 +101,7 @@ class EventReason(StrEnum):
     WORKLOAD_AT_FAULT = "WorkloadAtFault"
     REJECTION_LOOP = "RejectionLoop"
     FAILS_ON_ONE_NODE = "FailsOnOneNode"
+    STEERING_REFUSED = event.STEERING_REFUSED
     NODE_SUSPECT = "NodeSuspect"
     INVALID_POLICY = "InvalidPolicy"
     NODE_MATCH_NOT_READY = "NodeMatchNotReady"

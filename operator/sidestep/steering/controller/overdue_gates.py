@@ -1,0 +1,112 @@
+"""Sees to it that none of our scheduling gates stays for good, whatever becomes of the leader."""
+
+import asyncio
+import logging
+from typing import Protocol
+
+from sidestep.kube.client import ApiError, if_unchanged
+from sidestep.kube.resources import PODS
+from sidestep.model import names
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.record import Json
+from sidestep.runtime.manager import HasClient, HasClock, HasLease, HasOptions, HasStore, HasWriter, report
+from sidestep.steering.controller import metrics
+from sidestep.steering.core.gates import MAX_DELAY
+from sidestep.steering.core.patches import gated_patch
+
+log = logging.getLogger(__name__)
+
+# While a back-off gate is this many seconds overdue in a namespace, no new pod gets one there.
+_STALLED_AFTER = 10.0
+# The seconds between looks at namespaces that are not watched. Replicas with an older filter end meanwhile.
+_UNWATCHED_LOOKS = (0.0, 30.0, 300.0)
+
+
+class _Runtime(HasClient, HasClock, HasLease, HasOptions, HasStore, HasWriter, Protocol):
+    """The parts of the Runtime that this module uses."""
+
+
+class OverdueGates:
+    """Removes, from any replica, the gates that the leader should have removed. It adds no exclusion."""
+
+    def __init__(self, runtime: _Runtime) -> None:
+        self._runtime = runtime
+        self._gated = runtime.store.pods.index(
+            lambda pod: (True,) if pod.gates and pod.live and names.OUR_GATES.intersection(pod.gates) else ()
+        )
+        # By pod UID, the monotonic time since which its gate has been due for removal.
+        self._due_since: dict[str, float] = {}
+        self._stalled: set[str] = set()
+
+    def would_be_lifted(self, namespace: str) -> bool:
+        """Check whether a leader is at work that watches the namespace and removes its gates in time."""
+        scope = self._runtime.lease.leader_scope
+        return scope is not None and scope.watches(namespace) and namespace not in self._stalled
+
+    async def lift(self) -> None:
+        """Remove the gates that are overdue. It is run every second."""
+        runtime, now = self._runtime, self._runtime.clock.monotonic()
+        # After an outage the leader gets its full time again, since it can steer the pods too.
+        due = [] if runtime.lease.server_away else self._due()
+        self._due_since = {pod.uid: self._due_since.get(pod.uid, now) for pod in due}
+        waited = [(pod, now - self._due_since[pod.uid]) for pod in due]
+        self._stalled = {
+            pod.namespace for pod, late in waited if late > _STALLED_AFTER and names.BACKOFF_GATE in pod.gates
+        }
+        for pod, late in waited:
+            if late > self._patience(pod):
+                try:
+                    if body := await runtime.client.get(PODS, pod.namespace, pod.name):
+                        await self._remove(body, names.OUR_GATES)
+                except ApiError as error:
+                    self._due_since[pod.uid] = now - _STALLED_AFTER
+                    report("gates", error)
+
+    async def lift_unwatched(self) -> None:
+        """Remove the back-off gates from before the namespace filter was narrowed. The leader runs this.
+
+        The gate that users add themselves is left, since Sidestep was told to keep out of those namespaces.
+        """
+        runtime = self._runtime
+        for wait in _UNWATCHED_LOOKS if runtime.options.filtered else ():
+            await runtime.clock.sleep(wait)
+            try:
+                async for page in runtime.client.pages(PODS, fields="spec.nodeName=,status.phase=Pending"):
+                    for body in page["items"] or ():
+                        if not runtime.options.watches(body["metadata"]["namespace"]):
+                            await self._remove(body, frozenset({names.BACKOFF_GATE}))
+            except ApiError as error:
+                if error.status != 403:  # The role may be limited to the watched namespaces.
+                    report("gates", error)
+        await asyncio.Event().wait()
+
+    def _due(self) -> list[Pod]:
+        """Return the gated pods that no back-off holds any longer."""
+        pods, now = list(self._gated[True]), self._runtime.clock.now()
+        delays = {
+            (namespace, backoff.revision): min(backoff.delay_seconds, MAX_DELAY)
+            for namespace in {pod.namespace for pod in pods}
+            for detour in self._runtime.store.detours.within(namespace)
+            for backoff in detour.backoffs
+        }
+        return [pod for pod in pods if now >= pod.created_at + delays.get((pod.namespace, pod.revision), 0)]
+
+    def _patience(self, pod: Pod) -> float:
+        """Return the seconds to leave a due gate to the leader, or to the replica that will take over."""
+        scope, takeover = self._runtime.lease.leader_scope, self._runtime.options.lease_duration
+        if scope is None or not scope.watches(pod.namespace):
+            return takeover
+        # A leader may need minutes to steer a burst of pods that came with the gate.
+        return max(takeover, MAX_DELAY if names.STEER_GATE in pod.gates else 2 * _STALLED_AFTER)
+
+    async def _remove(self, body: Json, gates: frozenset[str]) -> None:
+        if not (lift := gates.intersection(g["name"] for g in body["spec"].get("schedulingGates") or ())):
+            return
+        pod = parse_pod(body)
+        patch = gated_patch(body, pod, None, lift, lambda name: False, self._runtime.store)
+        await self._runtime.writer.patch(
+            PODS, pod.namespace, pod.name, [*patch, if_unchanged(pod.version)], any_replica=True
+        )
+        log.info("Removed the gate of %s/%s, since no leader has", pod.namespace, pod.name)
+        for gate in lift:
+            metrics.GATES_LIFTED.labels(gate).inc()

@@ -1,0 +1,131 @@
+"""Works out that a namespace's admission rules refuse steered pods, and says for how long steering stops.
+
+Sidestep may not create pods there, not even as a dry run. So when steered pods do not appear, it lets one
+pod through unchanged, as a trial. If that one appears, the patch was the cause. The conclusion is stored
+as an Event in that namespace, where every replica and every command can read it.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sidestep.model import names
+from sidestep.model.event import PodEvent
+from sidestep.model.pod import Pod
+from sidestep.model.store import Store
+from sidestep.model.times import format_time, parse_time
+from sidestep.steering.core.reasons import Block, BlockReason
+
+# The seconds for which steering stops: at first, and at most. Each repeat lasts four times as long.
+FIRST_STOP, LONGEST_STOP = 120.0, 1800.0
+# A trial begins this long after the first missing pod, if its controller has reported an error or has not.
+# A ReplicaSet tries again after 1.3, 2.6 and 5.1 s, and a Job after 1, 3 and 7 s.
+_TRIAL_AFTER_ERROR, _TRIAL_AFTER_SILENCE = 0.9, 2.5
+_TRIAL_LASTS = 2.0
+# What a FailedCreate event says when an unchanged pod would have failed too.
+_UNRELATED = (
+    "exceeded quota",
+    "failed quota",
+    "insufficient quota",
+    "already exists",
+    "failed calling webhook",
+    "error looking up service account",
+    "violates PodSecurity",
+)
+_PREFIX = "Nothing is steered or evicted in this namespace until "
+
+
+class Refusal(NamedTuple):
+    """A time in which a namespace is not steered, since its admission rules refuse steered pods."""
+
+    since: float
+    until: float
+    message: str
+
+    @property
+    def block(self) -> Block:
+        text = f"admission rules refuse steered pods here, so steering stops until {format_time(self.until)}"
+        return Block(BlockReason.STEERING_REFUSED, text)
+
+
+def _parse(event: PodEvent) -> Refusal:
+    try:
+        until = parse_time(event.message.removeprefix(_PREFIX).partition(",")[0])
+    except ValueError:
+        until = 0.0
+    return Refusal(event.first_at, min(until, event.first_at + LONGEST_STOP), event.message)
+
+
+def last_refusal(store: Store, namespace: str) -> Refusal | None:
+    """Return the namespace's newest stored refusal. Tenants can write Events, but only in their own."""
+    newest = max(store.refusal_events[namespace], key=lambda event: event.version, default=None)
+    return _parse(newest) if newest else None
+
+
+def refusal_in(store: Store, namespace: str, now: float) -> Refusal | None:
+    """Return the stored refusal that is in force in the namespace, if any."""
+    refusal = last_refusal(store, namespace)
+    return refusal if refusal and now < refusal.until else None
+
+
+def next_refusal(last: Refusal | None, error: str, now: float) -> Refusal:
+    """Return a refusal that begins now. `error` is what the API server said, if that is known."""
+    repeats = last is not None and last.until <= now < last.until + LONGEST_STOP
+    span = 4 * (last.until - last.since) if last and repeats else FIRST_STOP
+    until = now + min(max(span, FIRST_STOP), LONGEST_STOP)
+    cause = error or "steered pods did not appear, and an unchanged one did"
+    return Refusal(now, until, f"{_PREFIX}{format_time(until)}, as admission refuses steered pods: {cause}")
+
+
+def is_patched(pod: Pod) -> bool:
+    """Check whether the pod has our exclusions or our back-off gate."""
+    return names.EXCLUSIONS in pod.annotations or names.BACKOFF_GATE in pod.gates
+
+
+@dataclass
+class Missing:
+    """The patched pods of one controller, or of a whole namespace, of which none has appeared."""
+
+    since: float
+    last_at: float = 0.0
+    # The UID of the last pod's controller, or "" if it had none.
+    controller: str = ""
+    # How many different controllers, or pods without one, have tried in turn.
+    creators: int = 0
+    # The controller's last error, unless that is known to be unrelated.
+    error: str = ""
+    trial_at: float = 0.0
+    # The controller's UID, and the name or `generateName`, of each pod in the trial.
+    trial_pods: set[tuple[str, str]] = field(default_factory=set)
+    # An unchanged pod has gone missing too, so something else refuses pods, such as a quota.
+    trial_failed: bool = False
+
+    def on_patched(self, controller: str, now: float) -> None:
+        if self.trial_at:
+            self.since, self.trial_at, self.trial_failed = now, 0.0, True
+            self.trial_pods.clear()
+        self.creators += not controller or controller != self.controller
+        self.controller, self.last_at = controller, now
+
+    def in_trial(self, now: float) -> bool:
+        return bool(self.trial_at) and now < self.trial_at + _TRIAL_LASTS
+
+    def overdue(self, now: float) -> bool:
+        """Check whether to look up the controller's error, and then to ask `starts_trial`."""
+        return not self.trial_at and now >= self.since + _TRIAL_AFTER_ERROR
+
+    def starts_trial(self, error: str, now: float) -> bool:
+        """Start a trial if it is time for one, given the controller's last error."""
+        if any(text in error for text in _UNRELATED):
+            self.since, self.error = now, ""
+        elif error or now >= self.since + _TRIAL_AFTER_SILENCE:
+            self.trial_at, self.error = now, error
+        return bool(self.trial_at)
+
+    def is_trial_pod(self, pod: Pod) -> bool:
+        controller = pod.controller.uid if pod.controller else ""
+        return any(uid == controller and pod.name.startswith(name) for uid, name in self.trial_pods)
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether the appearance of a trial pod shows that our patch is refused."""
+        return bool(self.error) or not self.trial_failed

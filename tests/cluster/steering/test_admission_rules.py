@@ -1,0 +1,132 @@
+"""A cluster whose admission rules refuse Sidestep's patch still gets its pods."""
+
+import contextlib
+import time
+
+import pytest
+
+from tests.support import build
+from tests.support.build import STEER
+from tests.support.kube import consistently, eventually
+from tests.support.steering import LIKES_N0, avoided, reason, running, scale, steered_off
+from tests.support.world import metric
+
+POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic"
+NO_EXCLUSIONS = (
+    "!has(object.spec.affinity) || "
+    "!has(object.spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution)"
+)
+NO_GATES = "!has(object.spec.schedulingGates)"
+REQUIRES = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "Exists"}]}]}
+FORBIDDEN = {
+    NO_EXCLUSIONS: {
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": REQUIRES}}
+    },
+    NO_GATES: {"schedulingGates": [{"name": "example.com/gate"}]},
+}
+
+
+def is_refused(kube, pod, **params):
+    try:
+        kube.create(pod, **params)
+    except Exception as error:
+        assert "house rules" in str(error)
+        return True
+    return False
+
+
+@pytest.fixture
+def admit_only(kube):
+    def install(expression, *namespaces):
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+        names = {
+            "key": "kubernetes.io/metadata.name",
+            "operator": "In",
+            "values": [kube.namespace, *namespaces],
+        }
+        policy = {
+            "matchConstraints": {"resourceRules": [rule], "namespaceSelector": {"matchExpressions": [names]}},
+            "validations": [{"expression": expression, "message": "house rules"}],
+        }
+        binding = {"policyName": "house", "validationActions": ["Deny"]}
+        for path, spec in ((f"{POLICIES}ies", policy), (f"{POLICIES}ybindings", binding)):
+            kube.call("POST", path, {"metadata": {"name": "house"}, "spec": spec})
+            undo.callback(kube.call, "DELETE", f"{path}/house")
+        eventually(lambda: is_refused(kube, build.pod("trial", **FORBIDDEN[expression]), dryRun="All"))
+
+    with contextlib.ExitStack() as undo:
+        yield install
+
+
+def in_namespace(namespace, body):
+    return {**body, "metadata": {**body["metadata"], "namespace": namespace}}
+
+
+@pytest.mark.usefixtures("no_node_health")
+def test_one_pod_is_evicted_and_then_steering_stops_in_that_namespace_only(world, kube, admit_only):
+    world.nodes(3, n0="no-ip")
+    kube.create(build.policy(stuckAfter="2s"))
+    admit_only(NO_EXCLUSIONS)
+    leader, follower = world.replicas()
+    # The leader must learn of it from the follower, which answers every review.
+    world.service.backends = [int(a.partition("=")[2]) for a in follower.process.args if "webhook-port" in a]
+    world.service.cut()
+    kube.create(build.deployment("web", 3, STEER, affinity=LIKES_N0))
+    eventually(lambda: kube.events("PodEvicted"))
+    scale(kube, "web", 10)
+    eventually(
+        lambda: len([p for p in kube.pods("web") if "deletionTimestamp" not in p["metadata"]]) == 10, 10
+    )
+
+    (event,) = eventually(lambda: kube.events("SteeringRefused"))
+    assert "house rules" in event["message"]
+    eventually(lambda: reason(kube, "EvictionBlocked") == reason(kube, "Steering") == "SteeringRefused")
+    assert "admission refuses steered pods" in world.cli("explain", "deploy/web", "-n", kube.namespace).stdout
+    assert f"stopped in {kube.namespace}" in world.cli("doctor").stdout
+    assert metric(leader, "sidestep_evictions_total") == 1
+
+    other = world.add_namespace()
+    kube.create(in_namespace(other, build.deployment("web", 2, STEER, affinity=LIKES_N0)))
+    assert [steered_off(pod) for pod in running(kube, "web", 2, other)] == ["n0", "n0"]
+
+
+def test_under_a_quarantine_jobs_and_bare_pods_are_created_and_a_full_quota_stops_nothing(
+    world, kube, admit_only
+):
+    world.nodes(6)
+    jobs, full = world.add_namespace(STEER), world.add_namespace(STEER)
+    admit_only(NO_EXCLUSIONS, jobs)
+    world.operator()
+    assert world.cli("quarantine", "n0").returncode == 0
+    eventually(lambda: is_refused(kube, build.pod("dry", STEER), dryRun="All"))
+    consistently(lambda: is_refused(kube, build.pod("dry", STEER), dryRun="All"), 3)
+
+    kube.create(
+        in_namespace(
+            full, {"kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": "1"}}}
+        )
+    )
+    eventually(lambda: kube.get("ResourceQuota", "q", full)["status"].get("used"))
+    kube.create(in_namespace(full, build.deployment("web", 3)))
+    kube.create(in_namespace(jobs, build.job("job")))
+    eventually(lambda: kube.pods("job", namespace=jobs), 10)
+    eventually(lambda: not is_refused(kube, build.pod("bare", STEER)), 10)
+    eventually(lambda: kube.events("SteeringRefused") and kube.events("SteeringRefused", jobs))
+
+    kube.delete("ResourceQuota", "q", full)
+    assert [steered_off(pod) for pod in running(kube, "web", 3, full)] == ["n0"] * 3
+    assert not kube.events("SteeringRefused", full)
+
+
+@pytest.mark.usefixtures("no_node_health")
+def test_a_refused_back_off_gate_does_not_keep_pods_from_being_created(world, kube, admit_only):
+    world.nodes(1, n0="reject")
+    admit_only(NO_GATES)
+    world.operator()
+    kube.create(build.deployment("web", 1, STEER))
+    eventually(lambda: avoided(kube) and kube.events("FailedCreate"))
+    began = time.monotonic()
+    world.lab.mend_node("n0")
+    running(kube, "web", 1)
+    assert time.monotonic() - began < 10
+    eventually(lambda: kube.events("SteeringRefused"))
