@@ -1,7 +1,5 @@
 """No gate is added that nobody would remove, and none stays."""
 
-import pytest
-
 from tests.support import build
 from tests.support.kube import eventually
 from tests.support.steering import GATE, running, scale
@@ -14,7 +12,6 @@ def gated(kube):
     return [pod for pod in kube.list("Pod") if pod["spec"].get("schedulingGates")]
 
 
-@pytest.mark.usefixtures("no_node_health")
 def test_when_nobody_can_lead_no_gate_is_added_and_those_present_are_removed(world, kube):
     world.nodes(1, n0="reject")
     operator = world.operator("--lease-duration=4s")

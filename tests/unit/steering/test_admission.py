@@ -1,0 +1,88 @@
+"""Telling a refusal of our patch from other reasons for which a pod does not appear."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sidestep.model import names
+from sidestep.model.event import STEERING_REFUSED, PodEvent
+from sidestep.model.pod import Pod
+from sidestep.model.record import Ref
+from sidestep.model.store import Store
+from sidestep.steering.controller.admission import AdmissionMonitor
+from sidestep.steering.core.admission import LONGEST_STOP, next_refusal, refusal_in
+from tests.support.clock import START, FakeClock
+
+
+class Namespace:
+    """One controller's pods. It reports no error, as when its events are throttled."""
+
+    def __init__(self):
+        self.clock, self.store = FakeClock(), Store()
+        self.monitor = AdmissionMonitor(SimpleNamespace(clock=self.clock, store=self.store, client=self))
+
+    async def items(self, *_, **__):
+        return []
+
+    def pod(self, name, **fields):
+        owner = Ref("apps/v1", "ReplicaSet", "web", "web-uid")
+        return Pod(namespace="a", name=name, uid=name, controller=owner, created_at=START, **fields)
+
+    def is_patched_at(self, seconds):
+        self.clock.elapsed = seconds
+        return self.clock.run(self.monitor.may_patch(self.pod(""), {"generateName": "web-"}))
+
+    def appears(self, name, *, steered):
+        self.store.pods.put(self.pod(name, annotations={names.EXCLUSIONS: "{}"} if steered else {}))
+
+
+def test_steering_stops_only_once_an_unchanged_pod_has_appeared():
+    namespace = Namespace()
+    assert [namespace.is_patched_at(at) for at in (0, 1, 3)] == [True, True, False]
+    assert not namespace.monitor.refusal("a")
+    namespace.appears("web-1", steered=False)
+    assert namespace.monitor.refusal("a") and not namespace.monitor.refusal("b")
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True)])
+def test_a_steered_pod_that_was_only_slow_stops_nothing(order):
+    namespace = Namespace()
+    assert [namespace.is_patched_at(at) for at in (0, 3)] == [True, False]
+    for steered in order:
+        namespace.appears(f"web-{steered}", steered=steered)
+    assert not namespace.monitor.refusal("a") and namespace.is_patched_at(9)
+
+
+def test_a_cause_that_refuses_unchanged_pods_too_stops_nothing_when_it_ends():
+    namespace = Namespace()
+    assert [namespace.is_patched_at(at) for at in (0, 3, 7, 15)] == [True, False, True, False]
+    namespace.appears("web-1", steered=False)
+    assert not namespace.monitor.refusal("a") and namespace.is_patched_at(15.1)
+
+
+def test_evictions_wait_for_the_first_steered_pod_and_then_no_more():
+    namespace = Namespace()
+    namespace.monitor.on_evicting(namespace.pod("old-1"))
+    assert namespace.monitor.waited_for_replacement("a") == 0
+    namespace.appears("web-1", steered=True)
+    namespace.monitor.on_evicting(namespace.pod("old-2"))
+    assert namespace.monitor.waited_for_replacement("a") is None
+
+
+def test_repeats_last_longer_up_to_a_limit():
+    last, spans = None, []
+    for _ in range(4):
+        last = next_refusal(last, "", last.until + 5 if last else START)
+        spans.append(last.until - last.since)
+    assert spans == [120, 480, 1800, 1800]
+
+
+def test_a_forged_event_holds_only_in_its_own_namespace_and_not_for_long():
+    store, message = Store(), next_refusal(None, "", 2 * START).message
+    store.events.put(
+        PodEvent(
+            namespace="a", name="e", pod_uid="of-b", reason=STEERING_REFUSED, message=message, first_at=START
+        )
+    )
+    assert refusal_in(store, "a", START) and not refusal_in(store, "b", START)
+    assert not refusal_in(store, "a", START + LONGEST_STOP)
