@@ -193,5 +193,6 @@ class AdmissionMonitor:
         for key in {_controller(pod), _WHOLE_NAMESPACE} if known else ():
             if known and (missing := known.get(key)) and missing.is_trial_pod(pod):
                 del known[key]
+                known.pop(_WHOLE_NAMESPACE, None)
                 if missing.conclusive:
                     self.on_refused(pod, missing.error)

@@ -70,9 +70,15 @@ def _compared(found: Member, siblings: _Siblings, snapshot: Snapshot, now: float
     if pod.ready_since or not found.steerable or subject.alone:
         return evidence
     if sign := sign_of(pod, store.events_by_pod[pod.namespace, pod.uid], evidence, subject.settings):
+        began, sign = sign.since, sign.without(store.outages)
         if sign.rule == rules.HUNG:
-            return _silence(found, sign, siblings, snapshot, now)
-        return _after_start(found, sign, siblings, snapshot) if now >= sign.due else None
+            result = _silence(found, sign, siblings, snapshot, now)
+        else:
+            result = _after_start(found, sign, siblings, snapshot) if now >= sign.due else None
+        # The wait may have been lengthened, and then takes in later outages too.
+        if result and result is not evidence:
+            return replace(result, since=began).without(store.outages)
+        return result
     if (
         evidence
         and evidence.rule == rules.KUBELET_CONFIGURATION
