@@ -150,7 +150,8 @@ class Replay(Rig):
         while True:
             await self.clock.sleep(0.5)
             for pod in self.store.pods:
-                accusation = accusation_of(pod, self.store) or silence_of(pod, self.store, self.now)
+                waited = self.now >= pod.bound_at + self.store.defaults.stuck_after
+                accusation = accusation_of(pod, self.store) or (waited and silence_of(pod, self.store))
                 if accusation and pod.uid not in accusers:
                     accusers.add(pod.uid)
                     monitor.accuse(pod, accusation, self.now)
