@@ -40,8 +40,16 @@ class Replicas:
         flags = (self._url, f"--webhook-port={self._ports[number]}", "--lease-duration=4s")
         return self._world.spawn(*flags, entry=with_clock_from(self.clocks[number]))
 
+    def revive(self):
+        """A replica that starts while the API server is away exits, and its kubelet starts it again."""
+        for number, operator in enumerate(self.running):
+            if operator.process.poll() is not None:
+                assert "sidestep: " in operator.log.read_text().splitlines()[-1]
+                self.running[number] = self._spawn(number)
+        return self.running
+
     def leader(self):
-        return eventually(lambda: [o for o in self.running if metric(o, "sidestep_leader")])[0]
+        return eventually(lambda: [o for o in self.revive() if metric(o, "sidestep_leader")])[0]
 
     def restart(self, operator, how):
         operator.process.send_signal(how)
@@ -86,6 +94,7 @@ def test_a_healthy_cluster_under_churn_is_left_alone(world, kube, lab, tmp_path)
         time.sleep(1.5)
         with api_server_away(lab):
             time.sleep(dice.uniform(6, 10))
+        replicas.revive()
         time.sleep(dice.uniform(2, 6))
         for name in late:
             lab.mend_node(name)
