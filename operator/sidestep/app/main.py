@@ -6,6 +6,7 @@ import sys
 import traceback
 
 import click
+from click.shell_completion import CompletionItem, ShellComplete
 
 from sidestep.cli import exit_status
 from sidestep.model.errors import SidestepError
@@ -16,6 +17,7 @@ COMMANDS = {
     "capacity": "sidestep.capacity.commands.capacity",
     "claims": "sidestep.claims.commands",
     "clear": "sidestep.steering.commands.clear",
+    "completion": "sidestep.cli.completion",
     "demo": "sidestep.lab.commands.demo",
     "doctor": "sidestep.admin.doctor.command",
     "explain": "sidestep.steering.commands.explain",
@@ -33,6 +35,8 @@ COMMANDS = {
     "ui": "sidestep.ui.command",
     "uninstall": "sidestep.admin.uninstall",
 }
+# Cobra's ShellCompDirective.
+_COMPLETE_FILES, _NO_SPACE, _NO_FILES = 0, 2, 4
 
 
 class Commands(click.Group):
@@ -47,6 +51,11 @@ class Commands(click.Group):
         module, _, name = COMMANDS[cmd_name].partition(":")
         command: click.Command = getattr(importlib.import_module(module), name or "command")
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Offer the commands without their summaries, for which Click would import them all."""
+        names = [CompletionItem(name) for name in self.list_commands(ctx) if name.startswith(incomplete)]
+        return [*names, *click.Command.shell_complete(self, ctx, incomplete)]
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -87,6 +96,21 @@ def main() -> None:
         traceback.print_exc()
         code = statuses.failure
     sys.exit(code)
+
+
+def complete_for_kubectl() -> None:
+    """Run as `kubectl_complete-sidestep`, which kubectl calls with the words typed after the plugin's name.
+
+    It prints one candidate a line, and then one of Cobra's directives.
+    """
+    *words, incomplete = sys.argv[1:] or [""]
+    items = ShellComplete(sidestep, {}, "sidestep", "").get_completions(words, incomplete)
+    if any(item.type != "plain" for item in items):
+        click.echo(f":{_COMPLETE_FILES}")
+        return
+    for item in items:
+        click.echo(f"{item.value}\t{item.help.splitlines()[0]}" if item.help else item.value)
+    click.echo(f":{_NO_FILES | (_NO_SPACE if any(item.value.endswith('/') for item in items) else 0)}")
 
 
 def _stop_writing() -> int:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from sidestep.cli import exit_status
+from sidestep.cli import completion, exit_status
 from sidestep.kube.client import Client, connect
 from sidestep.kube.impersonation import Impersonation
 from sidestep.model.errors import SidestepError
@@ -27,11 +27,26 @@ def dns_label(ctx: click.Context, param: click.Parameter, value: str | tuple[str
 
 
 kubeconfig = click.option(
-    "--kubeconfig", envvar="SIDESTEP_KUBECONFIG", metavar="FILE", help="Instead of KUBECONFIG."
+    "--kubeconfig",
+    envvar="SIDESTEP_KUBECONFIG",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Instead of KUBECONFIG.",
 )
-context = click.option("--context", envvar="SIDESTEP_CONTEXT", metavar="NAME", help="The kubeconfig context.")
+context = click.option(
+    "--context",
+    envvar="SIDESTEP_CONTEXT",
+    metavar="NAME",
+    shell_complete=completion.contexts,
+    help="The kubeconfig context.",
+)
 namespace = click.option(
-    "-n", "--namespace", callback=dns_label, metavar="NAME", help="Instead of the context's namespace."
+    "-n",
+    "--namespace",
+    callback=dns_label,
+    metavar="NAME",
+    shell_complete=completion.namespaces,
+    help="Instead of the context's namespace.",
 )
 all_namespaces = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
 
@@ -44,6 +59,7 @@ def own_namespace(*flags: str) -> Callable[[Callable[..., T]], Callable[..., T]]
         default=DEFAULT_NAMESPACE,
         callback=dns_label,
         metavar="NAME",
+        shell_complete=completion.namespaces,
         help="The namespace in which Sidestep is installed.",
     )
 

@@ -130,6 +130,10 @@ class WorkloadReader:
         self._namespace = namespace
         self._owners = Owners(client)
 
+    @property
+    def client(self) -> Client:
+        return self._client
+
     async def read(self, *wanted: sources.Source, namespace: str = "") -> None:
         """List these resources into the Store, and note in `unread` those that are forbidden."""
         for source in wanted:

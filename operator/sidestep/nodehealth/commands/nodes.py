@@ -1,8 +1,11 @@
 """`sidestep nodes`: lists the nodes and domains that have a NodeHealth."""
 
+from collections.abc import Hashable
+
 import click
 
 from sidestep.cli import options
+from sidestep.cli import watch as watching
 from sidestep.cli.output import fits, print_data, print_table, say, say_wrapped
 from sidestep.kube import resources, sources
 from sidestep.kube.client import ApiError, Client
@@ -16,19 +19,33 @@ _HEADERS = ("NODE", "STATE", "SCOPE", "SINCE", "CAUSE", "PODS LOST", "NEXT PROBE
 _WIDE_HEADERS = (*_HEADERS, "BASIS", "INCIDENTS", "OVERRIDE", "MESSAGE")
 _SHORT_HEADERS = (*_HEADERS[:-2], "LOST", "NEXT")
 _NONE = "-"
+_NO_NODES = "You may not list nodes, so some of these may have been deleted or re-created."
 
 
 @click.command("nodes")
 @click.option("--deleted", is_flag=True, help="Also list deleted nodes whose history is still kept.")
 @options.output()
+@watching.flags
 @options.own_namespace("--operator-namespace")
 @options.with_client
-async def command(client: Client, *, deleted: bool, output: str, operator_namespace: str) -> None:
+async def command(
+    client: Client,
+    *,
+    deleted: bool,
+    output: str,
+    operator_namespace: str,
+    watch: bool = False,
+    output_watch_events: bool = False,
+) -> None:
     """List the nodes, zones and pools that are quarantined or suspect, or lately were.
 
     PODS LOST is what the present quarantine has counted, or the last one if the node is Healthy again.
     """
+    watching.check_flags(watch=watch, events=output_watch_events)
     await client.require(resources.NODE_HEALTHS)
+    if watch:
+        await _watch(client, output, operator_namespace, deleted=deleted, events=output_watch_events)
+        return
     store = Store()
     await sources.fill(client, store, [sources.NODE_HEALTH])
     notes = await effect_notes(client, operator_namespace, store)
@@ -48,10 +65,45 @@ async def _read_nodes(client: Client, store: Store) -> list[str]:
     except ApiError as error:
         if error.status != 403:
             raise
-        for record in store.node_health:
-            store.nodes.put(Node(name=record.name, uid=record.status.node_uid or record.uid))
-        return ["You may not list nodes, so some of these may have been deleted or re-created."]
+        _assume_nodes(store)
+        return [_NO_NODES]
     return []
+
+
+def _assume_nodes(store: Store) -> None:
+    """Take every record's node to exist, for a user who may not list nodes."""
+    for record in store.node_health:
+        store.nodes.put(Node(name=record.name, uid=record.status.node_uid or record.uid), force=True)
+
+
+async def _watch(client: Client, output: str, own_namespace: str, *, deleted: bool, events: bool) -> None:
+    """Print each row when it appears, changes or goes. A probe that changes nothing else prints none."""
+    store, watcher = Store(), watching.Watcher(client)
+    headers = _WIDE_HEADERS if output == "wide" else _HEADERS
+    await watcher.add(watching.feed_of(sources.NODE_HEALTH, store))
+    has_nodes = await watcher.add(watching.feed_of(sources.NODES, store, optional=True))
+    await watcher.add(watching.feed_of(sources.POLICIES, store, optional=True))
+
+    def lines() -> dict[Hashable, watching.Line]:
+        if not has_nodes:
+            _assume_nodes(store)
+        now, found = client.clock.now(), dict[Hashable, watching.Line]()
+        for row in health_rows(store, now, deleted=deleted):
+            item, cells = row.item(now), _cells(row, now)[: len(headers)]
+            state: object = {**item, "nextProbeAt": None}
+            if output == "table":
+                state = [item[key] for key in ("state", "scope", "since", "reason", "podsLost")]
+            last = [cells[0], "Removed", *[_NONE] * (len(headers) - 2)]
+            found[row.record.name] = watching.Line(state, cells, item, last)
+        return found
+
+    notes = await effect_notes(client, own_namespace, store) + [_NO_NODES] * (not has_nodes)
+    if not lines():
+        notes.append("No node is quarantined or suspect yet.")
+    for note in notes:
+        say_wrapped(note, hanging="  ", err=True)
+    printer = watching.Printer(headers, output, events=events)
+    await watcher.run(lambda: printer.show(lines()))
 
 
 def print_rows(rows: list[Row], now: float, *, wide: bool) -> None:

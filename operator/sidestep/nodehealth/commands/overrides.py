@@ -3,7 +3,7 @@
 import click
 from msgspec.structs import replace
 
-from sidestep.cli import options
+from sidestep.cli import completion, options
 from sidestep.cli.output import say_wrapped
 from sidestep.evidence.quarantine import quarantines
 from sidestep.kube import sources
@@ -40,7 +40,7 @@ def _short_note(ctx: click.Context, param: click.Parameter, value: str) -> str:
 
 def _command(override: Override, summary: str) -> click.Command:
     @click.command(override.lower(), help=f"{summary} `sidestep clear --node NODE` undoes it.\n\n{_DOMAINS}")
-    @click.argument("node")
+    @click.argument("node", shell_complete=completion.nodes)
     @click.option(
         "--for", "duration", type=options.Duration(), help="End by itself after this long, such as 4h."
     )

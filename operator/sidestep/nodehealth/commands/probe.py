@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from sidestep.cli import options
+from sidestep.cli import completion, options
 from sidestep.cli.exit_status import NegativeVerdict
 from sidestep.cli.output import fits, print_data, print_table, say_wrapped
 from sidestep.kube import sources
@@ -44,7 +44,7 @@ def _extended(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]
 
 
 @click.command("probe")
-@click.argument("names", nargs=-1, metavar="[NODE]...")
+@click.argument("names", nargs=-1, metavar="[NODE]...", shell_complete=completion.nodes)
 @click.option("--all", "every_node", is_flag=True, help="Probe every node.")
 @click.option("-l", "--selector", default="", metavar="SELECTOR", help="Probe the nodes with these labels.")
 @click.option(

@@ -5,7 +5,7 @@ import shlex
 import click
 from msgspec.structs import replace
 
-from sidestep.cli import options
+from sidestep.cli import completion, options
 from sidestep.cli.output import say, say_wrapped
 from sidestep.kube.client import ApiError, Client, preconditions
 from sidestep.kube.discovery import find_object
@@ -27,8 +27,13 @@ class _PatchForbidden(SidestepError):
 
 
 @click.command("clear")
-@click.argument("target", nargs=-1, metavar="[KIND/NAME]")
-@click.option("--node", metavar="NAME", help="Forget only this node: for the workload, or else for everyone.")
+@click.argument("target", nargs=-1, metavar="[KIND/NAME]", shell_complete=completion.targets)
+@click.option(
+    "--node",
+    metavar="NAME",
+    shell_complete=completion.nodes,
+    help="Forget only this node: for the workload, or else for everyone.",
+)
 @options.namespace
 @options.all_namespaces
 @options.with_client

@@ -2,7 +2,7 @@
 
 import click
 
-from sidestep.cli import options
+from sidestep.cli import completion, options
 from sidestep.cli.notes import operator_notes
 from sidestep.cli.output import print_data, say_wrapped
 from sidestep.kube import sources
@@ -11,15 +11,22 @@ from sidestep.kube.clock import Clock
 from sidestep.kube.nodehealth import read_node_health
 from sidestep.kube.owner_rights import unreadable_owner
 from sidestep.model.owner import Chain
-from sidestep.model.record import Ref, printable
+from sidestep.model.pod import Pod
+from sidestep.model.record import Json, Ref, printable
+from sidestep.steering.commands.pending import create_refusals, diagnose_pods
 from sidestep.steering.commands.targets import find_target, sample_of
 from sidestep.steering.core.explain import Explanation, explain_node, explain_pod, explain_workload
+from sidestep.steering.core.explain_fields import node_fields, pod_fields, workload_fields
+from sidestep.steering.core.explain_pending import awaits_node, pending_lines
+from sidestep.steering.core.faults import weigh
 from sidestep.steering.core.plan import decide
 from sidestep.steering.reader import WorkloadReader
 
+_MOST_DIAGNOSES = 5
+
 
 @click.command("explain")
-@click.argument("target", nargs=-1, required=True, metavar="KIND/NAME")
+@click.argument("target", nargs=-1, required=True, metavar="KIND/NAME", shell_complete=completion.targets)
 @options.namespace
 @options.output()
 @options.own_namespace("--operator-namespace")
@@ -27,7 +34,7 @@ from sidestep.steering.reader import WorkloadReader
 async def command(
     client: Client, *, target: tuple[str, ...], namespace: str | None, output: str, operator_namespace: str
 ) -> None:
-    """Say why a pod, workload or node was or was not acted on.
+    """Say why a pod, workload or node was or was not acted on, and why pods are Pending or missing.
 
     For example: pod/web-0, deploy/web, cronjob/backup, group/ci, airflow/sales/load or node/worker-3.
     """
@@ -37,35 +44,73 @@ async def command(
     notes = await operator_notes(client, operator_namespace, reader.store, "" if is_node else namespace)
     if why := await read_node_health(client, reader.store):
         notes.append(f"Quarantines are left out, because {why}.")
+    fields: Json = {}
     if is_node:
-        explanation = await _node(ref, reader, client.clock)
+        explanation = await _node(ref, reader, client.clock, fields)
     else:
-        explanation, chain = await _pod_or_workload(ref, reader, client.clock)
+        explanation, chain = await _pod_or_workload(ref, reader, client.clock, fields=fields)
         if unread := await unreadable_owner(client, operator_namespace, namespace, chain):
             notes.append(f"{unread}.")
     if reader.unread:
         notes.append(f"You may not list {', '.join(reader.unread)}, so this may be incomplete.")
     if notes:
         explanation["Note"] = notes
-    if not print_data(explanation, output):
+    if not print_data({**explanation, **fields, "unread": reader.unread}, output):
         _print(explanation)
 
 
-async def _node(ref: Ref, reader: WorkloadReader, clock: Clock) -> Explanation:
+async def _node(ref: Ref, reader: WorkloadReader, clock: Clock, fields: Json) -> Explanation:
     await reader.read(sources.NODES, sources.DETOURS, sources.POLICIES)
+    fields["node"] = node_fields(ref.name, reader.store, clock.now())
     return explain_node(ref.name, reader.store, clock.now())
 
 
-async def _pod_or_workload(ref: Ref, reader: WorkloadReader, clock: Clock) -> tuple[Explanation, Chain]:
-    """Return the explanation, and the owners of the pod that it is about."""
+async def _pod_or_workload(
+    ref: Ref, reader: WorkloadReader, clock: Clock, *, fields: Json | None = None
+) -> tuple[Explanation, Chain]:
+    """Return the explanation, and the owners of the pod that it is about. Fill `fields` for scripts."""
     members = await reader.members()
     sample = await sample_of(ref, members, reader)
     workload = sample.subject.workload
     snapshot = await reader.snapshot(workload, [m.pod for m in members if m.subject.belongs_to(workload)])
     sample = next((m for m in snapshot.members if m.pod.uid == sample.pod.uid), sample)
     now = clock.now()
-    explain = explain_pod if sample.pod.uid and ref.uid == sample.pod.uid else explain_workload
-    return explain(sample, snapshot, decide(snapshot, now), now), sample.subject.chain
+    plan, is_pod = decide(snapshot, now), bool(sample.pod.uid) and ref.uid == sample.pod.uid
+    explanation = (explain_pod if is_pod else explain_workload)(sample, snapshot, plan, now)
+
+    weighed = {m.pod.uid: m for m in weigh(snapshot, now).members}
+    if is_pod:
+        about = [weighed.get(sample.pod.uid, sample)]
+    else:
+        about = sorted((m for m in weighed.values() if m.pod.live), key=lambda m: m.pod.name)
+    diagnoses = await diagnose_pods(reader, _one_of_each([m.pod for m in about if awaits_node(m.pod)]))
+    sections = {f"Why {name} is Pending": pending_lines(found) for name, found in diagnoses.items()}
+    owners = [] if is_pod else [ref, *(owner.ref for owner in sample.subject.chain)]
+    if refusals := await create_refusals(reader, sample.pod.namespace, owners):
+        sections["Pods that cannot be created"] = [refusal.line(now) for refusal in refusals]
+    if fields is not None:
+        fields["workload"] = workload_fields(sample, snapshot, now)
+        fields["pods"] = [pod_fields(m, plan, diagnoses.get(m.pod.name)) for m in about]
+        fields["refusals"] = [refusal.fields() for refusal in refusals]
+    # These answer the question, so they come straight after the first section.
+    first = next(iter(explanation))
+    return {first: explanation[first], **sections, **explanation}, sample.subject.chain
+
+
+def _one_of_each(pods: list[Pod]) -> list[Pod]:
+    """Return the first few pods that differ in what they ask of a node, since replicas share one answer."""
+    kinds: dict[object, Pod] = {}
+    for pod in pods:
+        claims = tuple(claim.template or claim.name for claim in pod.claims)
+        asks = (
+            pod.placement,
+            tuple(pod.requests.items()),
+            pod.exclusions.required_by,
+            pod.volume_claims,
+            claims,
+        )
+        kinds.setdefault(asks, pod)
+    return list(kinds.values())[:_MOST_DIAGNOSES]
 
 
 def _print(explanation: Explanation) -> None:

@@ -2,20 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import click
 from msgspec.structs import replace
 
 from sidestep.cli import options
+from sidestep.cli import watch as watching
 from sidestep.cli.notes import operator_notes
 from sidestep.cli.output import fits, print_data, print_table, say, say_wrapped
 from sidestep.evidence.suspects import suspicions
 from sidestep.kube import resources, sources
 from sidestep.kube.client import Client
 from sidestep.kube.nodehealth import read_node_health
-from sidestep.model.detour import Detour
+from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.nodehealth import State
+from sidestep.model.record import Json
 from sidestep.model.store import Store
 from sidestep.model.times import format_duration
 from sidestep.model.tools import display_name
@@ -24,12 +26,15 @@ from sidestep.steering.core.explain_health import status_note
 from sidestep.steering.core.reasons import ConditionType
 from sidestep.steering.reader import WorkloadReader
 
+_HEADERS = ("NAMESPACE", "WORKLOAD", "MODE", "NODE", "FAILURES", "ENDS IN", "REASON", "REPEATS", "MESSAGE")
+
 
 @click.command("status")
 @options.namespace
 @options.all_namespaces
 @click.option("-l", "--selector", default="", metavar="SELECTOR", help="Only Detours with these labels.")
 @options.output()
+@watching.flags
 @options.own_namespace("--operator-namespace")
 @options.with_client
 async def command(
@@ -40,10 +45,16 @@ async def command(
     selector: str,
     output: str,
     operator_namespace: str,
+    watch: bool = False,
+    output_watch_events: bool = False,
 ) -> None:
     """List the nodes that each workload avoids, and name those that are quarantined."""
     namespace = options.scope(client, namespace, all_namespaces)
+    watching.check_flags(watch=watch, events=output_watch_events)
     await client.require(resources.DETOURS)
+    if watch:
+        await _watch(client, namespace, selector, output, operator_namespace, events=output_watch_events)
+        return
     bodies = await client.items(resources.DETOURS, namespace, labels=selector)
     if print_data({"apiVersion": "v1", "kind": "List", "items": bodies}, output):
         return
@@ -71,24 +82,72 @@ async def command(
         say_wrapped(note, hanging="  ", err=True)
 
 
+async def _watch(
+    client: Client, namespace: str, selector: str, output: str, own_namespace: str, *, events: bool
+) -> None:
+    """Print each record, or as data each Detour, when it appears, changes or ends."""
+    store, watcher = Store(), watching.Watcher(client)
+    shown = _columns(namespaces=not namespace, wide=output == "wide")
+    printer = watching.Printer(_HEADERS[shown], output, events=events)
+    if output in ("json", "yaml"):
+        objects: dict[Hashable, watching.Line] = {}
+
+        def put(body: Json) -> None:
+            meta = body["metadata"]
+            objects[meta["uid"]] = watching.Line(meta["resourceVersion"], (), body, ())
+
+        await watcher.add(
+            watching.Feed(
+                resource=resources.DETOURS, namespace=namespace, labels=selector, put=put, remove=objects.pop
+            )
+        )
+        await watcher.run(lambda: printer.show(dict(objects)))
+        return
+
+    def lines() -> dict[Hashable, watching.Line]:
+        now, found = client.clock.now(), dict[Hashable, watching.Line]()
+        for stored in store.detours:
+            detour = replace(stored, mode=mode_now(stored, store, now))
+            for record in detour.avoided(now):
+                last = _cells(detour, record, "ended")[shown]
+                cells = _cells(detour, record, format_duration(record.expires_at - now))[shown]
+                found[detour.uid, record.name] = watching.Line((last, record.expires_at), cells, {}, last)
+        return found
+
+    feed = watching.feed_of(sources.DETOURS, store)
+    feed.namespace, feed.labels = namespace, selector
+    await watcher.add(feed)
+    await watcher.add(watching.feed_of(sources.POLICIES, store, optional=True))
+    await watcher.add(watching.pause_feed(client, own_namespace, store))
+    notes = await operator_notes(client, own_namespace, store, namespace)
+    if not lines():
+        notes.append(
+            f"No node is avoided by a Detour{f' in the namespace {namespace}' * bool(namespace)} yet."
+        )
+    for note in [*notes, *_notes(store, [], client.clock.now())]:
+        say_wrapped(note, hanging="  ", err=True)
+    await watcher.run(lambda: printer.show(lines()))
+
+
+def _columns(*, namespaces: bool, wide: bool) -> slice:
+    return slice(0 if namespaces else 1, None if wide else -2)
+
+
+def _cells(detour: Detour, record: NodeRecord, ends_in: str) -> list[str]:
+    return [
+        *(detour.namespace, display_name(detour.workload), detour.mode, record.name, str(record.failures)),
+        *(ends_in, record.reason, str(record.repeats), record.message),
+    ]
+
+
 def _print(detours: list[Detour], now: float, *, namespaces: bool, wide: bool) -> None:
-    headers = ["NAMESPACE", "WORKLOAD", "MODE", "NODE", "FAILURES", "ENDS IN", "REASON", "REPEATS", "MESSAGE"]
+    shown = _columns(namespaces=namespaces, wide=wide)
+    headers = _HEADERS[shown]
     rows = [
-        [
-            *(
-                detour.namespace,
-                display_name(detour.workload),
-                detour.mode,
-                record.name,
-                str(record.failures),
-            ),
-            *(format_duration(record.expires_at - now), record.reason, str(record.repeats), record.message),
-        ]
+        _cells(detour, record, format_duration(record.expires_at - now))[shown]
         for detour in detours
         for record in detour.avoided(now)
     ]
-    shown = slice(0 if namespaces else 1, None if wide else -2)
-    headers, rows = headers[shown], [row[shown] for row in rows]
     if fits(headers, rows):
         print_table(headers, rows)
     else:

@@ -1,11 +1,12 @@
 """Puts a decision into words for `sidestep explain`, as headings with their lines."""
 
 from sidestep.evidence.node_status import current_status
+from sidestep.evidence.quarantine import describes_present_node
 from sidestep.evidence.suspects import is_current, suspicions
 from sidestep.model import names
 from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.modes import Mode, parse_mode
-from sidestep.model.nodehealth import State
+from sidestep.model.nodehealth import CrashingWorkload, State
 from sidestep.model.pod import HAS_NODE_NAME
 from sidestep.model.policy import Verdict
 from sidestep.model.record import some
@@ -65,6 +66,11 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
                 (avoiding if record.expires_at > now else earlier).append(
                     f"{who}: {_record_line(record, now)}"
                 )
+    avoiding += [
+        f"{entry.namespace}, pods that run {entry.program}: they keep failing here and not elsewhere; "
+        f"noted for another {format_duration(entry.expires_at - now)}, until {format_time(entry.expires_at)}."
+        for entry in crashing_programs(name, store, now)
+    ]
     node = store.nodes.named("", name)
     records = explain_health.records_of(node, store) if node else []
     own = next((record for record in records if not record.spec.domain), None)
@@ -91,6 +97,16 @@ def explain_node(name: str, store: Store, now: float) -> Explanation:
     if avoiding or not (suspicion and suspicion.state is State.QUARANTINED):
         result["Avoided by"] = avoiding or ["No workload."]
     return result | ({"Avoided earlier by": earlier} if earlier else {})
+
+
+def crashing_programs(node: str, store: Store, now: float) -> list[CrashingWorkload]:
+    """Return the entries of the node's `status.avoidedBy` that are still in force."""
+    record = store.node_health.named("", node)
+    if record is None or not describes_present_node(record, store):
+        return []
+    if record.spec.override_at(now) or record.spec.clears(record.status):
+        return []
+    return [entry for entry in record.status.avoided_by if now < entry.expires_at]
 
 
 def mode_now(detour: Detour, store: Store, now: float) -> str:

@@ -1,0 +1,83 @@
+"""Each node counts once, for the first thing that rules it out."""
+
+import pytest
+
+from sidestep.model.claim import Claim
+from sidestep.model.device_class import DeviceClass
+from sidestep.model.device_slice import DeviceSlice
+from sidestep.model.names import QUARANTINE_TAINT
+from sidestep.model.node import Node
+from sidestep.model.pod import Pod, parse_pod
+from sidestep.model.requests import parse_resources
+from sidestep.model.selectors import Taint
+from sidestep.model.store import Store
+from sidestep.model.volumes import VolumeClaim
+from sidestep.scheduling.pending import diagnose, room_matters_on
+from tests.support import build
+
+OURS = (Taint(QUARANTINE_TAINT, "NoSchedule"),)
+DATA = {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}
+APART = {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{}]}}}
+
+
+def node(name="n", cpu=4, **fields):
+    return Node(name=name, uid=name, allocatable=parse_resources({"cpu": cpu, "pods": 9}), **fields)
+
+
+def holding(name, cpu):
+    return Pod(name=f"on-{name}", uid=f"on-{name}", node=name, requests=parse_resources({"cpu": cpu}))
+
+
+def scene(*records, **spec):
+    store = Store()
+    for record in records:
+        store.table(type(record)).put(record)
+    return parse_pod(build.pod("p", requests={"cpu": "3"}, **spec)), store
+
+
+@pytest.mark.parametrize(
+    ("records", "spec", "cause", "answer"),
+    [
+        ([node(cordoned=True, cpu=1)], {}, "Cordoned", "No"),
+        ([node(cordoned=True)], {"tolerations": [{"operator": "Exists"}]}, "Other", "No"),
+        ([node(taints=(Taint("node.kubernetes.io/unreachable", "NoExecute"),))], {}, "NotReady", "No"),
+        ([node(taints=(Taint("a", "NoSchedule"), *OURS))], {}, "Taint", "No"),
+        ([node()], {"nodeSelector": {"a": "b"}}, "Selector", "No"),
+        ([node(cpu=2, taints=OURS)], {}, "Size", "No"),
+        ([node(taints=OURS), holding("n", 2)], {}, "Room", "No"),
+        ([node(taints=OURS), holding("n", 1)], {}, "Sidestep", "Yes"),
+        ([node(taints=OURS)], APART, "Sidestep", "Unknown"),
+        ([node()], APART, "Other", "No"),
+        ([node(taints=OURS)], DATA, "Volume", "No"),
+        ([node(), VolumeClaim(name="data", uid="d")], DATA, "Volume", "No"),
+        ([node()], {"resourceClaims": [{"name": "c", "resourceClaimName": "c"}]}, "Claim", "No"),
+    ],
+)
+def test_a_node_counts_for_its_first_cause(records, spec, cause, answer):
+    found = diagnose(*scene(*records, **spec))
+    assert {key: names for key, names in found.nodes.items() if names} == {cause: ["n"]}
+    assert found.sidestep == answer
+
+
+def test_a_claim_needs_a_node_with_its_driver():
+    records = (
+        Claim(name="c", uid="c", classes=("gpu",)),
+        DeviceClass(name="gpu", uid="g", driver="d"),
+        DeviceSlice(name="s", uid="s", driver="d", pool="a", node="a", devices=("0",)),
+    )
+    wants = [{"name": "c", "resourceClaimName": "c"}]
+    found = diagnose(*scene(node("a"), node("b"), *records, resourceClaims=wants))
+    assert (found.nodes["Other"], found.nodes["Claim"]) == (["a"], ["b"])
+
+
+def test_the_nearest_miss_lacks_least_and_only_its_like_need_their_pods_read():
+    pod, store = scene(node("a"), node("b"), node("c", cpu=2), holding("a", 4), holding("b", 2))
+    nearest = diagnose(pod, store).nearest
+    assert (nearest.node, nearest.lacks[0].message) == ("b", "the pod requests 3 cpu, and it has 2 free")
+    assert room_matters_on(pod, store) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("unread", "spec"), [(Pod, {}), (VolumeClaim, DATA), (Node, {})])
+def test_what_cannot_be_read_leaves_the_answer_open(unread, spec):
+    found = diagnose(*scene(node(taints=OURS), **spec), {unread})
+    assert (found.sidestep, found.blockers) == ("Unknown", ())

@@ -1,0 +1,44 @@
+"""What keeps a controller from creating pods, and which programs avoid a node."""
+
+import pytest
+
+from sidestep.model.nodehealth import CrashingWorkload, State
+from sidestep.model.record import Ref
+from sidestep.steering.core.explain import explain_node
+from sidestep.steering.core.explain_fields import node_fields
+from sidestep.steering.core.missing_pods import refusal_of
+from tests.support.stored_health import record, store_with
+
+
+def refusal(message, present=1, uid="u", **options):
+    body = {"metadata": {}, "spec": {"replicas": 3}, "status": {"replicas": present}}
+    event = {"involvedObject": {"uid": uid}, "message": message, "lastTimestamp": "2026-01-01T00:00:00Z"}
+    return refusal_of(Ref("apps/v1", "StatefulSet", "db", "u"), body, [event], **options)
+
+
+@pytest.mark.parametrize(
+    ("message", "reason", "name"),
+    [
+        ("is forbidden: exceeded quota: team, requested: pods=1", "ResourceQuota", "team"),
+        ('admission webhook "a.b" denied the request: exceeded quota: x', "Webhook", "a.b"),
+        ("ValidatingAdmissionPolicy 'p' with binding 'b' denied request", "ValidatingAdmissionPolicy", "p"),
+        ('violates PodSecurity "restricted:latest": no', "PodSecurity", "restricted:latest"),
+        ("maximum cpu usage per Container is 1, but limit is 2", "LimitRange", ""),
+        ('serviceaccount "x" not found', "Other", ""),
+    ],
+)
+def test_the_refuser_is_named(message, reason, name):
+    assert refusal(message)[1:4] == (2, reason, name)
+
+
+@pytest.mark.parametrize("options", [{"present": 3}, {"uid": "earlier"}, {"newest_pod": 2e9}])
+def test_an_outdated_event_is_no_refusal(options):
+    assert refusal("exceeded quota: team", **options) is None
+
+
+def test_a_node_lists_the_programs_that_avoid_it():
+    entries = tuple(CrashingWorkload(namespace="ml", program=p, expires_at=t) for p, t in (("a", 99), ("b", 5)))
+    store = store_with(record("n0", State.HEALTHY, avoided_by=entries))
+    [line] = explain_node("n0", store, 10)["Avoided by"]
+    assert line.startswith("ml, pods that run a:")
+    assert [entry["program"] for entry in node_fields("n0", store, 10)["avoidedByPrograms"]] == ["a"]
