@@ -51,7 +51,9 @@ def test_a_missing_right_to_watch_is_an_error(tmp_path):
 
 def test_completion_is_silent_when_the_server_never_answers(tmp_path, capsys, monkeypatch):
     def complete(*words):
-        return [c.value for c in ShellComplete(sidestep, {}, "", "").get_completions(list(words[:-1]), words[-1])]
+        return [
+            c.value for c in ShellComplete(sidestep, {}, "", "").get_completions(list(words[:-1]), words[-1])
+        ]
 
     monkeypatch.setattr(completion, "PATIENCE", 0.2)
     with fake_api(tmp_path) as api:

@@ -37,7 +37,9 @@ def test_an_outdated_event_is_no_refusal(options):
 
 
 def test_a_node_lists_the_programs_that_avoid_it():
-    entries = tuple(CrashingWorkload(namespace="ml", program=p, expires_at=t) for p, t in (("a", 99), ("b", 5)))
+    entries = tuple(
+        CrashingWorkload(namespace="ml", program=p, expires_at=t) for p, t in (("a", 99), ("b", 5))
+    )
     store = store_with(record("n0", State.HEALTHY, avoided_by=entries))
     [line] = explain_node("n0", store, 10)["Avoided by"]
     assert line.startswith("ml, pods that run a:")
