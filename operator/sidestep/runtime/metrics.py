@@ -68,6 +68,7 @@ _WRITTEN = {
     "sidesteppolicies": ("patch",),
     "detours": ("create", "patch", "delete"),
     "nodehealths": ("create", "patch", "delete"),
+    "incidenthistories": ("create", "patch"),
     "resourceclaimreports": ("create", "patch", "delete"),
     "quotaledgers": ("create", "update", "delete"),
     "clustercapacities": ("create", "update"),
