@@ -1,51 +1,89 @@
-"""Ten minutes of workloads coming, failing and going, and then a quiet cluster."""
+"""An hour of workloads coming, failing and going on nodes that break and mend, and then a quiet cluster."""
 
 import itertools
+import os
+import statistics
 import time
 
-from benchmarks.rig import Row, megabytes, rig
+from benchmarks.rig import Row, idle_share, megabytes, rig
+from sidestep.lab.faults import EXIT_CODE, RUN_FOR
 from tests.support import build
-from tests.support.kube import eventually
 from tests.support.world import metric
 
-MINUTES, ALIVE, QUIET = 10, 20, 30
+MINUTES = int(os.environ.get("CHURN_MINUTES", "60"))
+# Seconds between rounds, each of one Deployment and one Job, and how many rounds a Deployment lives.
+EVERY, ALIVE = 3, 10
+NODES, PROGRAMS, QUIET = 10, 200, 60
+# Each node fault lasts this many rounds, and the next goes to another node.
+FAULTS, FAULT_ROUNDS = ("reject", "no-ip", "sysctl"), 20
 ANNOTATIONS = {**build.STEER, "sidestep.dev/quota": "enforce"}
 
 
+def submit(kube, number):
+    ending = {RUN_FOR: "2", EXIT_CODE: "1" if number % 7 == 0 else "0"}
+    once = {"backoffLimit": 0, "ttlSecondsAfterFinished": 20}
+    for body in (
+        build.deployment(f"w{number}", 3, ANNOTATIONS),
+        build.job(f"j{number}", ANNOTATIONS, job_spec=once, pod_annotations=ending),
+    ):
+        body["spec"]["template"]["spec"]["containers"][0]["image"] = f"app-{number % PROGRAMS}:{number}"
+        kube.create(body)
+    kube.delete("Deployment", f"w{number - ALIVE}")
+
+
+def settle(world):
+    """Waits until every avoidance and quarantine has ended. Returns False if one lasts ten minutes."""
+    kube, deadline = world.kube, time.monotonic() + 600
+    while time.monotonic() < deadline:
+        time.sleep(5)
+        states = {record.get("status", {}).get("state") for record in kube.list("NodeHealth")}
+        avoiding = any(detour["status"]["nodes"] for detour in kube.list("Detour"))
+        if states <= {"Healthy"} and not (avoiding or kube.list("Job") or kube.list("QuotaLedger")):
+            time.sleep(15)  # ClusterCapacity may be one write behind.
+            return True
+    return False
+
+
 def run():
-    with rig() as world:
+    # Events leave the Store when they expire, which is after an hour by default.
+    with rig(api_flags=["--event-ttl=3m"]) as world:
         kube = world.kube
-        world.nodes(10, n0="reject", n1="no-ip")
-        kube.create(build.policy(avoidFor="10s", stuckAfter="2s", eviction={"maxPerMinute": 600}))
-        kube.create(
-            {"kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": {"hard": {"cpu": "1000"}}}
-        )
+        world.nodes(NODES)
+        kube.create(build.policy(avoidFor="10s", stuckAfter="5s", eviction={"maxPerMinute": 600}))
+        kube.create({"kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": {"hard": {"cpu": "1000"}}})
         operator = world.operator()
-        started, memory = time.monotonic(), []
+        pid = operator.process.pid
+        idle = idle_share(pid, QUIET / 2)
+        started, memory, samples = time.monotonic(), [], []
         for number in itertools.count():
-            kube.create(build.deployment(f"w{number}", 5, ANNOTATIONS))
-            kube.delete("Deployment", f"w{number - ALIVE}")
+            turn, rest = divmod(number, FAULT_ROUNDS)
+            if not rest:
+                world.lab.mend_node(f"n{(turn - 1) % NODES}")
+                world.lab.break_node(f"n{turn % NODES}", FAULTS[turn % len(FAULTS)])
+            submit(kube, number)
+            samples.append(megabytes(pid))
             if time.monotonic() > started + 60 * (len(memory) + 1):
-                memory.append(megabytes(operator.process.pid))
+                memory.append(statistics.median(samples))
+                samples.clear()
+                print(f"minute {len(memory)}: {memory[-1]:.1f} MB", flush=True)
                 if len(memory) == MINUTES:
-                    break  # The last stuck pods keep their events: a simulated kubelet reports only once.
-                # Events leave the Store when they expire, after an hour. Here that is a minute.
-                kube.delete("Event")
-            time.sleep(0.5)
-        failures, evictions = (
-            metric(operator, f"sidestep_{name}_total") for name in ("pod_failures", "evictions")
-        )
-        eventually(lambda: len(kube.pods(phase="Running")) == 5 * ALIVE, 120)
-        eventually(lambda: not any(detour["status"]["nodes"] for detour in kube.list("Detour")))
-        time.sleep(15)  # ClusterCapacity may be one write behind.
-        before = world.writes()
-        time.sleep(QUIET)
-        writes = world.writes() - before
+                    break
+            time.sleep(max(0, started + EVERY * (number + 1) - time.monotonic()))
+        failures, probes = (metric(operator, f"sidestep_{name}_total") for name in ("pod_failures", "probes"))
+        world.lab.mend_node(f"n{turn % NODES}")
+        settled = settle(world)
+        before = len(world.calls())
+        after = idle_share(pid, QUIET)
+        writes = [call for call in world.calls()[before:] if call[0] not in ("get", "list")]
+        tracebacks = operator.log.read_text().count("Traceback")
+    half, last = memory[MINUTES // 2 - 1], memory[-1]
     yield Row(
-        f"Churn: {number + 1} workloads, {failures:.0f} failures, {evictions:.0f} evictions",
-        f"minute 10: {memory[-1]:.0f} MB ({memory[-1] / memory[0]:.2f}x)",
-        f"minute 1: {memory[0]:.0f} MB; minute 5: {memory[4]:.0f} MB",
-        "flat (5%)",
-        memory[-1] <= 1.05 * memory[0],
+        f"Churn: {2 * (number + 1):,} workloads, {turn + 1} node faults, {failures:.0f} failures, {probes:.0f} probes",
+        f"minute {MINUTES}: {last:.1f} MB ({last / half:.3f}x)",
+        f"minute {MINUTES // 2}: {half:.1f} MB",
+        "within 5%",
+        last <= 1.05 * half and not tracebacks,
     )
-    yield Row(f"  writes in {QUIET} quiet seconds, bar the Lease", str(writes), "", "none", not writes)
+    yield Row("  CPU afterwards", f"{after:.2%} of a core", f"before: {idle:.2%}", "at most 2x", after <= 2 * idle)
+    found = f"{len(writes)} {sorted(set(writes)) or ''}{'' if settled else ' (never settled)'}".strip()
+    yield Row(f"  writes in {QUIET} quiet seconds, bar the Lease", found, "", "none", settled and not writes)

@@ -1,45 +1,63 @@
-"""What the webhook adds to creating a pod that needs no steering."""
+"""What the webhook adds to creating a pod: with nothing to steer, and with 50 of 5,000 nodes quarantined."""
 
 import asyncio
 import statistics
 import time
 
-from benchmarks import bodies
+from benchmarks import bodies, seed
 from benchmarks.rig import Row, rig
+from sidestep.kube.owners import FRESH
 from sidestep.kube.resources import PODS
+from tests.support import build
 from tests.support.kube import eventually
 from tests.support.world import metric
 
-PODS_EACH = 600
+PODS_EACH, NODES, QUARANTINED = 400, 5000, 50
+
+
+def measure(world, operator, title, owner, numbers, *, steered):
+    # The webhook never sees kube-system, so the two can take turns under the same conditions.
+    times = {world.kube.namespace: [], "kube-system": []}
+
+    async def create(client):
+        for number in numbers:
+            for namespace, taken in times.items():
+                body = bodies.pod(number, namespace)
+                body["metadata"]["ownerReferences"] = [owner]
+                started = time.perf_counter()
+                pod = await client.create(PODS, body)
+                taken.append(time.perf_counter() - started)
+                assert ("affinity" in pod["spec"]) == (steered and namespace != "kube-system")
+                await asyncio.sleep(0.01)  # Lets the watchers finish with it.
+
+    before, started = len(world.calls()), time.monotonic()
+    world.run(create)
+    refreshes = 1 + int((time.monotonic() - started) / FRESH)
+    calls = [call for call in world.calls()[before:] if call[1] != "clustercapacities"]
+    assert metric(operator, "sidestep_webhook_requests_total", webhook="steer") >= numbers.stop
+    ours, theirs = (statistics.median(taken) * 1000 for taken in times.values())
+    measured = f"{ours:.2f} ms ({ours / theirs:.2f}x)"
+    yield Row(title, measured, f"no webhook: {theirs:.2f} ms", "at most 1.4x", ours <= 1.4 * theirs)
+    # The owner is read once, and again whenever its cached copy is older than FRESH.
+    allowed = refreshes if steered else 1
+    met = len(calls) <= allowed and set(calls) <= {("get", "replicasets")}
+    yield Row(f"  API calls for {PODS_EACH} pods", str(len(calls)), "", f"{allowed}, to cache the owner", met)
 
 
 def run():
-    with rig() as world:
+    with rig(api_flags=seed.UNTAINTED) as world:
+        kube = world.kube
+        kube.namespace = world.add_namespace(build.STEER)
+        meta = kube.create(build.deployment("web", 0, kind="ReplicaSet"))["metadata"]
+        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": meta["uid"], "controller": True}
+        world.halt("kube-controller-manager", "kube-scheduler", "kubelets")
+        seed.add_nodes(world, range(NODES))
         operator = world.operator()
-        eventually(lambda: world.kube.get("ClusterCapacity", "cluster"))
-        # The webhook never sees kube-system, so the two can take turns under the same conditions.
-        times = {world.namespace: [], "kube-system": []}
-
-        async def create(client):
-            for number in range(PODS_EACH):
-                for namespace, taken in times.items():
-                    body = bodies.pod(number, namespace)
-                    body["spec"]["schedulerName"] = "nobody"
-                    started = time.perf_counter()
-                    await client.create(PODS, body)
-                    taken.append(time.perf_counter() - started)
-                    await asyncio.sleep(0.01)  # Lets the watchers finish with it.
-
-        before = len(world.calls())
-        world.run(create)
-        calls = [call for call in world.calls()[before:] if call[1] != "clustercapacities"]
-        assert metric(operator, "sidestep_webhook_requests_total", webhook="steer") >= PODS_EACH
-    ours, theirs = (statistics.median(taken) * 1000 for taken in times.values())
-    yield Row(
-        "Pod creation, median",
-        f"{ours:.2f} ms ({ours / theirs:.2f}x)",
-        f"no webhook: {theirs:.2f} ms",
-        "at most 1.4x",
-        ours <= 1.4 * theirs,
-    )
-    yield Row(f"  API calls for {PODS_EACH} pods", str(len(calls)), "", "none", not calls)
+        eventually(lambda: kube.get("ClusterCapacity", "cluster"))
+        title = "Pod creation with nothing to steer, median"
+        yield from measure(world, operator, title, owner, range(PODS_EACH), steered=False)
+        world.quarantine(*(f"n{seed.FIRST_NODE + number}" for number in range(QUARANTINED)))
+        eventually(lambda: all("status" in record for record in kube.list("NodeHealth")))
+        time.sleep(5)  # Until the events about them have been posted.
+        title = f"Pod creation with {QUARANTINED} of {NODES:,} nodes quarantined"
+        yield from measure(world, operator, title, owner, range(PODS_EACH, 2 * PODS_EACH), steered=True)

@@ -1,78 +1,73 @@
-"""The Store and the planners at up to Kubernetes' own limit, in process, for sizing."""
+"""Kubernetes' own limit of 150,000 pods on 5,000 nodes, and a tenth of it, on the real API server."""
 
-import gc
-import multiprocessing
+import re
+import subprocess
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
-import msgspec
-from msgspec.structs import replace
+from benchmarks import seed
+from benchmarks.rig import Row, cpu_seconds, idle_share, megabytes, rig, stop
+from sidestep.lab.cluster import webhook_flag
+from tests.support import build
+from tests.support.kube import eventually
+from tests.support.world import metric
 
-from benchmarks import bodies
-from benchmarks.rig import Row, megabytes
-from sidestep.capacity.core.summary import STORED, summarise
-from sidestep.capacity.core.tally import Tally
-from sidestep.kube import sources
-from sidestep.kube.client import PAGE_SIZE
-from sidestep.model.record import Ref
-from sidestep.runtime.mirror import Mirror
-from sidestep.steering.core.plan import decide
-from sidestep.steering.core.snapshot import Snapshot
-from tests.support.scene import REJECTED, Scene
-
-SIZES = ((15_000, 500), (60_000, 2000), (150_000, 5000))
+SIZES = ((15_000, 500), (150_000, 5000))
+REJECTED = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: not enough cpu"}
 
 
-def timed(work, count=1):
-    started = time.process_time()
-    work()
-    return (time.process_time() - started) / count
+def pods_listed(world):
+    """How many pods the API server has sent in listings."""
+    pattern = r'^apiserver_(?:storage|cache)_list_returned_objects_total\{.*resource="pods".* (\S+)$'
+    return sum(map(float, re.findall(pattern, world.kube.text("/metrics"), re.M)))
 
 
-def measure(pods, nodes):
-    gc.set_threshold(50_000, 20, 100)  # As the operator does while it lists.
-    empty, scene = megabytes(), Scene(nodes=0)
-    store, filling = scene.store, 0.0
-    for number in range(nodes):
-        body = bodies.node(number)
-        body["metadata"]["uid"] = f"{number:036}"
-        sources.NODES.put(store, msgspec.json.decode(msgspec.json.encode(body)))
-    mirror = Mirror(sources.PODS, store)
-    for start in range(0, pods, PAGE_SIZE):
-        items = [bodies.stored_pod(number, nodes) for number in range(start, start + PAGE_SIZE)]
-        meta = {"resourceVersion": str(pods), "continue": "more" * (start + PAGE_SIZE < pods)}
-        page = msgspec.json.encode({"metadata": meta, "items": items})
-        filling += timed(
-            lambda page=page, start=start: mirror.on_page(msgspec.json.decode(page), first=not start)
-        )
-    assert len(store.pods) == pods
-    tally = Tally(store)
-    filling += timed(tally.settle)
-
-    gc.freeze()
-
-    def events():
-        for pod in sample:
-            store.pods.put(replace(pod, version=pod.version + pods))
-            tally.settle()
-
-    sample = list(store.pods)[:5000]
-    event = timed(events, len(sample))
-    summary = timed(lambda: summarise(tally, STORED))
-    scene.owner = replace(scene.owner, ref=Ref("apps/v1", "ReplicaSet", "big", "big"))
-    members = [scene.member(scene.running(f"n{number % nodes}")) for number in range(1000)]
-    failures = [scene.member(scene.pod(f"n{number}", **REJECTED)) for number in range(50)]
-    snapshot = Snapshot(store=store, detour=scene.detour, members=members, failures=failures)
-    plan = timed(lambda: decide(snapshot, scene.now))
-    return filling, megabytes(field="VmHWM") - empty, event, summary, plan
+def commands(world, pods):
+    """Runs the commands about a workload that avoids one node, and has a pod stuck there."""
+    kube, node = world.kube, f"n{seed.FIRST_NODE}"
+    group = {**build.STEER, "sidestep.dev/group": "ci"}
+    for name in ("failed", "stuck"):
+        kube.create(build.pod(name, group))
+        binding = {"metadata": {"name": name}, "target": {"name": node}}
+        kube.call("POST", kube.path("Pod", name, sub="binding"), binding)
+    kube.patch("Pod", "failed", {"status": REJECTED}, sub="status")
+    eventually(lambda: kube.list("Detour"))
+    for command in ("status", "nodes", "explain group/ci", f"explain node/{node}"):
+        before, started = pods_listed(world), time.monotonic()
+        result = world.cli(*command.split(), *([] if command == "nodes" else ["-n", world.namespace]))
+        seconds, listed = time.monotonic() - started, pods_listed(world) - before
+        assert result.returncode == 0, result.stderr
+        measured = f"{listed:,.0f} pods listed, {seconds:.1f} s"
+        yield Row(f"  sidestep {command}", measured, "", "not every pod", listed < pods / 10)
 
 
 def run():
-    for pods, nodes in SIZES:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            filling, memory, event, summary, plan = fresh.submit(measure, pods, nodes).result()
-        yield Row(
-            f"In process: {pods:,} pods, {nodes:,} nodes",
-            f"{filling:.1f} s CPU, {memory:.0f} MB",
-            f"event {event * 1e6:.0f} us, capacity {summary * 1e3:.0f} ms, plan {plan * 1e3:.0f} ms",
-        )
+    with rig(api_flags=seed.UNTAINTED) as world:
+        seeded, had_pods, had_nodes = seed.RunningPods(world), 0, 0
+        world.allow_webhooks()
+        for pods, nodes in SIZES:
+            seed.add_nodes(world, range(had_nodes, nodes))
+            seeded.add(range(had_pods, pods), nodes)
+            had_pods, had_nodes = pods, nodes
+            command = [sys.executable, "-m", "benchmarks.plain", "list", world.lab.kubeconfig]
+            listed, plain = map(float, subprocess.check_output(command).split())
+            operator = world.spawn(webhook_flag())
+            pid, started = operator.process.pid, time.monotonic()
+            eventually(lambda operator=operator: time.sleep(0.5) or "Ready, with" in operator.log.read_text(), 600)
+            cpu, seconds = cpu_seconds(pid), time.monotonic() - started
+            time.sleep(10)  # The leader's first pass over all pods.
+            leading, idle = cpu_seconds(pid) - cpu, idle_share(pid, 10)
+            assert listed == pods == metric(operator, "sidestep_store_objects", resource="pods")
+            largest = (pods, nodes) == SIZES[-1]
+            yield Row(
+                f"Ready with {pods:,} pods of {seeded.kilobytes:.1f} kB on {nodes:,} nodes",
+                f"{cpu:.1f} s CPU ({cpu / plain:.2f}x), after {seconds:.0f} s",
+                f"a plain listing: {plain:.1f} s CPU",
+                *(("at most 2x", cpu <= 2 * plain) if largest else ()),
+            )
+            yield Row("  then taking the lead, and idle", f"{leading:.1f} s CPU; {idle:.1%} of a core")
+            peak = megabytes(pid, "VmHWM")
+            yield Row("  peak memory", f"{peak:.0f} MB", "", *(("400 MB", peak < 400) if largest else ()))
+            if largest:
+                yield from commands(world, pods)
+            stop(operator)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import os
+import re
+import sys
 import tempfile
 import threading
 import time
@@ -14,7 +16,7 @@ import aiohttp
 import msgspec
 
 from sidestep.kube.client import connect
-from tests.support.world import HOME, World, installed_lab
+from tests.support.world import HOME, ROOT, World, installed_lab
 
 # What a replica does every few seconds, whatever the cluster does.
 _HOUSEKEEPING = {
@@ -47,6 +49,27 @@ class Rig(World):
 
     def writes(self, resource=None):
         return sum(verb not in ("get", "list") and resource in (None, what) for verb, what in self.calls())
+
+    def failed_open(self):
+        """How often the API server has admitted a pod without the steering webhook's answer."""
+        text = self.kube.text("/metrics")
+        assert 'apiserver_admission_webhook_request_total{code="200",name="steer.sidestep.dev"' in text
+        counts = re.findall(r'^apiserver_admission_webhook_fail_open_count\{name="steer.* (\d+)$', text, re.M)
+        return sum(map(int, counts))
+
+    def halt(self, *components):
+        for name in components:
+            self.lab.processes.kill(name)
+
+    def python(self, name, module, *arguments):
+        """Starts a module of the benchmarks as a process of the lab."""
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, "-u", "-m", module, *map(str, arguments)]
+        return self.lab.processes.start(name, command, {**os.environ, "PYTHONPATH": path})
+
+    def quarantine(self, *nodes):
+        for name in nodes:
+            self.kube.create({"kind": "NodeHealth", "metadata": {"name": name}, "spec": {"override": "Quarantine"}})
 
     def run(self, work):
         """Runs `work(client)`."""
@@ -101,13 +124,14 @@ class Rig(World):
 
 
 @contextlib.contextmanager
-def rig():
+def rig(api_flags=()):
     with tempfile.TemporaryDirectory() as folder:
         policy, log = Path(folder, "policy.json"), Path(folder, "audit.log")
         rules = [{"level": "Metadata", "users": [f"system:serviceaccount:{HOME}:sidestep"]}]
         header = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"]}
         policy.write_text(json.dumps({**header, "rules": rules}))
-        with installed_lab(api_flags=[f"--audit-policy-file={policy}", f"--audit-log-path={log}"]) as lab:
+        audit = [f"--audit-policy-file={policy}", f"--audit-log-path={log}", "--audit-log-maxsize=10000"]
+        with installed_lab(api_flags=[*audit, *api_flags]) as lab:
             yield Rig(lab, log)
 
 
@@ -117,8 +141,15 @@ def stop(operator):
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """From the scheduler's own count, since the 10 ms ticks of /proc/PID/stat are too coarse when idle."""
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def idle_share(pid, seconds):
+    """The share of one core that the process uses in the next seconds."""
+    before = cpu_seconds(pid)
+    time.sleep(seconds)
+    return (cpu_seconds(pid) - before) / seconds
 
 
 def megabytes(pid="self", field="VmRSS"):

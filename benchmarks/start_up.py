@@ -1,4 +1,4 @@
-"""Starting on a large cluster, and how that grows with its pods and nodes."""
+"""Starting on a large cluster, and how that grows with its pods."""
 
 import json
 import os
@@ -8,11 +8,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import bodies
+from benchmarks import seed
 from benchmarks.rig import Row, cpu_seconds, megabytes, rig, stop
 from sidestep.kube.resources import NODES, PODS
 from sidestep.lab.faults import APPLIED, HEALTHY
 from tests.support.kube import eventually
+from tests.support.world import metric
 
 PROBED = str(Path(__file__).with_name("probed.py"))
 
@@ -48,25 +49,6 @@ def start_stock(world, pods):
     return found
 
 
-def add_nodes(world, numbers):
-    def add(client, number):
-        body = bodies.node(number)
-        body["metadata"]["annotations"] = {APPLIED: HEALTHY}
-        return client.create(NODES, body)
-
-    world.each(add, numbers)
-
-
-def add_pods(world, numbers):
-    def add(client, number):
-        body = bodies.pod(number, world.namespace)
-        body["spec"]["nodeName"] = f"n{number % 500}"
-        return client.create(PODS, body)
-
-    world.each(add, numbers, at_once=4)
-    eventually(lambda: not world.kube.list("Pod", fieldSelector="status.phase=Pending", limit=1), 600)
-
-
 def growth(what, small, large, empty):
     return Row(
         f"  {what}",
@@ -78,23 +60,20 @@ def growth(what, small, large, empty):
 
 
 def run():
-    with rig() as world:
-        empty = start_sidestep(world)
-        add_nodes(world, range(500))
-        few_nodes = start_sidestep(world)
-        add_nodes(world, range(500, 5000))
-        many_nodes = start_sidestep(world)
-    with rig() as world:
-        add_nodes(world, range(500))
-        add_pods(world, range(2000))
+    with rig(api_flags=seed.UNTAINTED) as world:
+        pods = seed.RunningPods(world)
+        seed.add_nodes(world, range(500))
+        none = start_sidestep(world)
+        pods.add(range(2000), 500)
         few = start_sidestep(world)
         watching = world.operator()
         before = megabytes(watching.process.pid)
-        add_pods(world, range(2000, 20_000))
-        time.sleep(4)
+        for count in range(3000, 20_001, 1000):
+            pods.add(range(count - 1000, count), 500)
+            eventually(lambda count=count: metric(watching, "sidestep_store_objects", resource="pods") == count)
         watched = (megabytes(watching.process.pid) - before) / 18
         stop(watching)
-        size = len(json.dumps(world.kube.list("Pod", limit=1)[0], separators=(",", ":"))) / 1000
+        size = pods.kilobytes
         ours, stock = start_sidestep(world), start_stock(world, 20_000)
 
     yield Row(
@@ -108,7 +87,6 @@ def run():
     yield Row("  peak memory", peak, f"{stock.peak:.0f} MB", "a sixth", 6 * ours.peak <= stock.peak)
     stalls = (f"{found.stall * 1000:.0f} ms" for found in (ours, stock))
     yield Row("  longest event-loop stall", *stalls, "250 ms", ours.stall <= 0.25)
-    yield growth("20,000 pods", few, ours, few_nodes)
-    yield growth("5,000 nodes", few_nodes, many_nodes, empty)
+    yield growth("20,000 pods", few, ours, none)
     for how, each in (("listed", (ours.peak - few.peak) / 18), ("created while watching", watched)):
         yield Row(f"  memory per pod, {how}", f"{each:.2f} kB", "", "2 kB", each <= 2)

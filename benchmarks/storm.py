@@ -1,89 +1,106 @@
-"""200 workloads fail on 20 nodes of 100, with 12,000 of their Failed pods lying around."""
+"""Many workloads meet many bad nodes at once."""
 
-import re
 import time
+from typing import NamedTuple
 
-from benchmarks.rig import Row, cpu_seconds, rig, stop
+from benchmarks import seed
+from benchmarks.rig import Row, cpu_seconds, rig
 from sidestep.kube.resources import DEPLOYMENTS, PODS
 from tests.support import build
 from tests.support.kube import eventually
-from tests.support.world import metric
 
-WORKLOADS, REPLICAS, LYING_AROUND = 200, 4, 12_000
+REPLICAS, PATIENCE = 4, 180
 
 
-def scale(world, replicas):
+class Storm(NamedTuple):
+    quiet: float
+    seconds: float
+    all_run: bool
+    cpu: float
+    failed: int
+    missed: int
+    detour_writes: int
+    health_writes: int
+
+
+def scale(world, workloads, replicas):
     patch = {"spec": {"replicas": replicas}}
-    world.each(lambda client, n: client.patch(DEPLOYMENTS, world.namespace, f"w{n}", patch), range(WORKLOADS))
+    world.each(lambda client, n: client.patch(DEPLOYMENTS, world.namespace, f"w{n}", patch), range(workloads))
     if not replicas:
         eventually(lambda: not world.kube.list("Pod", fieldSelector="status.phase!=Failed", limit=1), 600)
 
 
-def bring_up(world):
-    running = set()
-    with world.watching(
-        PODS, lambda kind, pod, at: running.add(pod["metadata"]["uid"]), fields="status.phase=Running"
-    ):
+def bring_up(world, workloads):
+    """Returns the seconds until all pods ran, whether they did, and how many failed on the way."""
+    seen = {"Running": set(), "Failed": set()}
+
+    def on_pod(kind, pod, at):
+        seen[pod["status"]["phase"]].add(pod["metadata"]["uid"])
+
+    with world.watching(PODS, on_pod, world.namespace, "status.phase!=Pending"):
         started = time.monotonic()
-        scale(world, REPLICAS)
-        while len(running) < WORKLOADS * REPLICAS and time.monotonic() < started + 600:
-            time.sleep(0.1)
-    return time.monotonic() - started, len(running)
+        scale(world, workloads, REPLICAS)
+        while len(seen["Running"]) < workloads * REPLICAS and time.monotonic() < started + PATIENCE:
+            time.sleep(0.05)
+        return time.monotonic() - started, len(seen["Running"]) == workloads * REPLICAS, len(seen["Failed"])
 
 
-def failed_open(world):
-    text = world.kube.text("/metrics")
-    assert 'apiserver_admission_webhook_request_total{code="200",name="steer.sidestep.dev"' in text
-    return sum(
-        map(
-            int, re.findall(r'^apiserver_admission_webhook_fail_open_count\{name="steer.* (\d+)$', text, re.M)
-        )
+def litter(world, workloads, count):
+    """Leaves that many Failed pods, which are copies of a rejected pod of each workload."""
+    kube = world.kube
+    scale(world, workloads, 1)
+    eventually(lambda: len(kube.pods(phase="Running")) == workloads)
+    status = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: not enough cpu"}
+    models = [{**pod, "status": status} for pod in kube.pods()]
+    scale(world, workloads, 0)
+    copies = (seed.renamed(pod, f"{pod['metadata']['name']}-{n}") for pod in models for n in range(count // workloads))
+    seed.store(world, "v1", "Pod", copies)
+
+
+def storm(workloads, bad, nodes, lying_around=0):
+    with rig() as world:
+        world.nodes(nodes)
+        for number in range(workloads):
+            world.kube.create(build.deployment(f"w{number}", 0, build.STEER, requests={"cpu": "1"}))
+        if lying_around:
+            litter(world, workloads, lying_around)
+        pid = world.operator().process.pid
+        time.sleep(3)
+        quiet, _, _ = bring_up(world, workloads)
+        scale(world, workloads, 0)
+        assert not world.kube.list("Detour")
+        for number in range(bad):
+            world.lab.break_node(f"n{number}")
+        missed, cpu, before = world.failed_open(), cpu_seconds(pid), world.writes("nodehealths")
+        seconds, all_run, failed = bring_up(world, workloads)
+        missed, cpu = world.failed_open() - missed, cpu_seconds(pid) - cpu
+        time.sleep(5)
+        writes = world.writes("detours"), world.writes("nodehealths") - before
+        return Storm(quiet, seconds, all_run, cpu, failed, missed, *writes)
+
+
+def rows(title, found, bad):
+    yield Row(
+        title,
+        f"{found.seconds:.1f} s ({found.seconds / found.quiet:.2f}x), {found.cpu:.1f} s CPU",
+        f"quiet cluster: {found.quiet:.1f} s",
+        "at most 2x",
+        found.all_run and found.seconds <= 2 * found.quiet,
     )
+    yield Row("  failed pods per bad node", f"{found.failed / bad:.1f}", "", "at most 15", found.failed <= 15 * bad)
+    yield Row("  webhook time-outs and errors", str(found.missed), "", "none", not found.missed)
+
+
+def writes(found):
+    return f"{found.detour_writes} + {found.health_writes}"
 
 
 def run():
-    with rig() as world:
-        world.nodes(100)
-        for number in range(WORKLOADS):
-            world.kube.create(build.deployment(f"w{number}", 0, build.STEER, requests={"cpu": "1"}))
-        operator = world.operator()
-        quiet, _ = bring_up(world)
-        scale(world, 0)
-        stop(operator)
-
-        for number in range(100):
-            world.lab.break_node(f"n{number}")
-        failed = set()
-        with world.watching(
-            PODS, lambda kind, pod, at: failed.add(pod["metadata"]["uid"]), fields="status.phase=Failed"
-        ):
-            scale(world, REPLICAS)
-            eventually(lambda: len(failed) >= LYING_AROUND - WORKLOADS * REPLICAS // 2, 1800)
-            scale(world, 0)
-        for number in range(20, 100):
-            world.lab.mend_node(f"n{number}")
-
-        operator = world.operator()
-        time.sleep(3)
-        assert not world.kube.list("Detour")
-        missed, cpu = failed_open(world), cpu_seconds(operator.process.pid)
-        seconds, running = bring_up(world)
-        missed, cpu = failed_open(world) - missed, cpu_seconds(operator.process.pid) - cpu
-        time.sleep(5)
-        failures, writes = metric(operator, "sidestep_pod_failures_total"), world.writes("detours")
-        records = sum(len(detour["status"]["nodes"]) for detour in world.kube.list("Detour"))
-    yield Row(
-        f"Storm, {len(failed):,} Failed pods lying around",
-        f"{running} running in {seconds:.0f} s, {cpu:.0f} s CPU",
-        f"quiet cluster: {quiet:.0f} s",
-        f"all {WORKLOADS * REPLICAS} run",
-        running == WORKLOADS * REPLICAS,
-    )
-    yield Row("  webhook time-outs and errors", str(missed), "", "none", not missed)
-    yield Row(
-        "  Detour writes",
-        str(writes),
-        f"{failures:.0f} failures, {records} records",
-        "fewer",
-        writes < failures,
-    )
+    few, many = storm(50, 10, 50), storm(100, 10, 50)
+    yield from rows("Storm: 100 workloads, 10 bad nodes of 50", many, 10)
+    growth = (many.detour_writes + many.health_writes) / (few.detour_writes + few.health_writes)
+    baseline = f"half the workloads: {writes(few)}"
+    yield Row("  Detour + NodeHealth writes", f"{writes(many)} ({growth:.2f}x)", baseline, "under 1.5x", growth < 1.5)
+    large = storm(200, 20, 100, lying_around=12_000)
+    yield from rows("Storm: 200 workloads, 20 of 100, 12,000 Failed pods", large, 20)
+    yield Row("  Detour + NodeHealth writes", writes(large))

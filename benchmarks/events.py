@@ -1,0 +1,124 @@
+"""What a pod event costs, and how the webhook answers during 2,000 of them a second."""
+
+import asyncio
+import base64
+import gc
+import json
+import ssl
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+
+from benchmarks import bodies
+from benchmarks.rig import Row, cpu_seconds, percentile, rig
+from sidestep.kube.resources import PODS
+from sidestep.lab.processes import free_port
+from tests.support import build
+from tests.support.kube import Kube, eventually
+from tests.support.world import HOME, metric, token_of
+
+RATE, SECONDS, RECORDED = 2000, 10, 100
+
+
+def record(world, name, ready, **spec):
+    """Records the whole lives of a Deployment's pods. Returns how many events that was, and their size."""
+    kube, lines = world.kube, []
+
+    def on_event(kind, pod, at):
+        lines.append(json.dumps({"type": kind, "object": pod}, separators=(",", ":")) + "\n")
+
+    body = build.deployment(name, RECORDED, **spec)
+    body["spec"]["template"]["spec"]["containers"] = bodies.pod(0, "")["spec"]["containers"]
+    with world.watching(PODS, on_event, world.namespace):
+        kube.create(body)
+        eventually(lambda: sum(map(ready, kube.pods(name))) == RECORDED)
+        kube.patch("Deployment", name, {"spec": {"replicas": 0}})
+        eventually(lambda: sum(line.startswith('{"type":"DELETED"') for line in lines) == RECORDED)
+    (world.lab.processes.folder / name).write_text("".join(lines))
+    return len(lines), sum(map(len, lines)) / len(lines) / 1000
+
+
+def review_times(world, namespace, going):
+    """Calls the steering webhook as the API server does, for as long as `going()`. Returns milliseconds."""
+    target = world.kube.get("MutatingWebhookConfiguration", "sidestep")["webhooks"][0]["clientConfig"]
+    tls = ssl.create_default_context(cadata=base64.b64decode(target["caBundle"]).decode())
+    request = {"uid": "1", "operation": "CREATE", "namespace": namespace, "kind": {"kind": "Pod"}}
+    review = json.dumps({"request": {**request, "object": bodies.pod(0, namespace)}})
+
+    async def call():
+        times = []
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls)) as session:
+            while going():
+                started = time.perf_counter()
+                async with session.post(target["url"], data=review) as response:
+                    answer = await response.read()
+                times.append((time.perf_counter() - started) * 1000)
+                assert b'"patch"' in answer, answer
+                await asyncio.sleep(0.005)
+        return times[1:]  # The first one connects.
+
+    gc.collect()
+    return asyncio.run(call())
+
+
+def run():
+    with rig() as world, ThreadPoolExecutor(1) as pool:
+        lab, processes = world.lab, world.lab.processes
+        world.nodes(10)
+        sizes = {
+            "routine": record(world, "routine", lambda pod: pod["status"]["phase"] == "Running"),
+            "unschedulable": record(
+                world, "unschedulable", lambda pod: "conditions" in pod["status"], nodeSelector={"no": "node"}
+            ),
+        }
+        steered, port = world.add_namespace(build.STEER), free_port()
+        world.quarantine("n0")
+        world.halt("kube-controller-manager", "kube-scheduler", "kubelets")
+        world.python("replay", "benchmarks.replay", processes.folder, lab.plane.port, port)
+        processes.wait_for(lambda: "Running on" in processes.log("replay").read_text(), "the proxy", "replay")
+        kubeconfig = lab.plane.write_kubeconfig("replayed", token_of(world.kube, "sidestep", HOME), port)
+        operator = world.operator("--watch-timeout=1h", kubeconfig=kubeconfig)
+
+        def play(name):
+            """Returns the number of events, and how many the operator took a second."""
+            held = metric(operator, "sidestep_store_objects", resource="pods")
+            rounds = RATE * SECONDS // sizes[name][0]
+            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds)
+            ended = time.monotonic()
+            eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + 1)
+            return sent["events"], sent["events"] / (sent["seconds"] + time.monotonic() - ended)
+
+        plain = world.python("plain", "benchmarks.plain", "watch", kubeconfig)
+        processes.wait_for(lambda: "watching" in processes.log("plain").read_text(), "the watch", "plain")
+        for name, title in (("routine", "A pod event that needs no decision"), ("unschedulable", "  of unschedulable pods, through kopf")):
+            before = cpu_seconds(operator.process.pid), cpu_seconds(plain.pid)
+            events, _ = play(name)
+            ours = (cpu_seconds(operator.process.pid) - before[0]) / events * 1e6
+            theirs = (cpu_seconds(plain.pid) - before[1]) / events * 1e6
+            target = ("at most 2x", ours <= 2 * theirs) if name == "routine" else ()
+            measured = f"{ours:.0f} us ({ours / theirs:.2f}x)"
+            yield Row(f"{title}, {sizes[name][1]:.1f} kB", measured, f"a plain watch: {theirs:.0f} us", *target)
+        processes.kill("plain")
+
+        until = time.monotonic() + SECONDS
+        quiet = percentile(review_times(world, steered, lambda: time.monotonic() < until), 0.99)
+        for name, title in (("routine", "Webhook p99"), ("unschedulable", "  with those through kopf")):
+            playing = pool.submit(play, name)
+            busy = percentile(review_times(world, steered, lambda job=playing: not job.done()), 0.99)
+            yield Row(
+                f"{title}, at {playing.result()[1]:,.0f} pod events a second",
+                f"{busy:.2f} ms ({busy / quiet:.2f}x)",
+                f"quiet: {quiet:.2f} ms",
+                "at most 3x",
+                busy <= 3 * quiet,
+            )
+
+        missed, created, unsteered = world.failed_open(), 0, 0
+        playing = pool.submit(play, "routine")
+        while not playing.done():
+            pod = world.kube.call("POST", PODS.path(steered), bodies.pod(created, steered))
+            created, unsteered = created + 1, unsteered + ("affinity" not in pod["spec"])
+            time.sleep(0.01)
+        missed = max(world.failed_open() - missed, unsteered)
+        yield Row(f"  time-outs, creating {created} pods meanwhile", str(missed), "", "none", not missed)
