@@ -20,17 +20,20 @@ rules:
   - {apiGroups: [""], resources: [replicationcontrollers, podtemplates], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments, statefulsets, replicasets], verbs: [get, watch]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, watch]}
-  - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications, scheduledsparkapplications], verbs: [get]}
-  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
-  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
-  - {apiGroups: [kubeflow.org], resources: [pytorchjobs, tfjobs, mpijobs], verbs: [get]}
-  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs, trainingruntimes, clustertrainingruntimes], verbs: [get]}
-  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get]}
-  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
-  - {apiGroups: [argoproj.io], resources: [rollouts, workflows, cronworkflows], verbs: [get]}
+  - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications, scheduledsparkapplications], verbs: [get, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, watch]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs, tfjobs, mpijobs], verbs: [get, watch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get, watch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes, clustertrainingruntimes], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs], verbs: [get, watch]}
+  - {apiGroups: [ray.io], resources: [rayservices], verbs: [get]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get, watch]}
+  - {apiGroups: [argoproj.io], resources: [rollouts], verbs: [get, watch]}
+  - {apiGroups: [argoproj.io], resources: [workflows, cronworkflows], verbs: [get]}
   - {apiGroups: [tekton.dev], resources: [taskruns, pipelineruns, customruns], verbs: [get]}
   {{- range .Values.webhooks.quotaKinds }}
-  - {apiGroups: [{{ dir .apiVersion | quote }}], resources: [{{ .resource | quote }}], verbs: [get]}
+  - {apiGroups: [{{ dir .apiVersion | quote }}], resources: [{{ .resource | quote }}], verbs: [get, watch]}
   {{- end }}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}

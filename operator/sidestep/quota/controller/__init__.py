@@ -4,6 +4,7 @@ from sidestep.kube.sources import Source
 from sidestep.kube.webhooks import QUOTA_PATH
 from sidestep.model.device_class import DeviceClass
 from sidestep.model.record import identity
+from sidestep.quota.controller.audit import Audit
 from sidestep.quota.controller.ledgers import LedgerController
 from sidestep.quota.controller.metrics import RESERVATIONS, create_series
 from sidestep.quota.controller.review import Reviewer
@@ -14,15 +15,19 @@ from sidestep.runtime.manager import Runtime
 
 
 async def install(runtime: Runtime) -> None:
-    """Add the quota webhook, its watches and the ledger controller to the operator."""
+    """Add the quota webhook, its watches, the ledger controller and the audit to the operator."""
     await runtime.client.require(LEDGERS)
     # The Store need only know which namespaces have a quota: decisions read the figures live.
     quotas = Source(QUOTAS, Quota, lambda body: Quota(**identity(body)))
     runtime.sources += [quotas, LEDGER_SOURCE, *CLASSES]
     if not any(source.kind is DeviceClass for source in runtime.sources):
         runtime.sources += await device_class_sources(runtime.client)
-    runtime.webhooks[QUOTA_PATH] = Reviewer(runtime).review
+    reviewer = Reviewer(runtime)
+    runtime.webhooks[QUOTA_PATH] = reviewer.review
     runtime.leader_loops["quota"] = LedgerController(runtime).run
+    if runtime.options.webhook_url or runtime.options.webhook_service:
+        audit = Audit(runtime, reviewer)
+        runtime.leader_loops.update({"quota-audit": audit.run, "quota-watches": audit.submissions.run})
     create_series(())
     runtime.store.policies.listen(lambda old, new: create_series(runtime.store.defaults.quota_kinds))
     RESERVATIONS.set_function(lambda: sum(len(ledger.entries) for ledger in runtime.store.table(Ledger)))

@@ -27,6 +27,10 @@ UNRESERVED = Counter(
     "sidestep_quota_unreserved_total",
     "Workloads admitted without a reservation, because the ledger was full or could not be written.",
 )
+UNJUDGED = Counter(
+    "sidestep_quota_unjudged_total",
+    "Workloads found stored without the quota webhook's reservation, as after it timed out.",
+)
 
 
 def create_series(kinds: Kinds) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import enum
 import logging
+from collections.abc import Callable
 from typing import Protocol
 
 from sidestep.kube.client import ApiError
@@ -22,7 +23,7 @@ from sidestep.quota.core.quotas import Quota
 from sidestep.quota.core.verdict import unreadable
 from sidestep.quota.reader import WORKLOADS, resource_of
 from sidestep.runtime.admission import ADMIT, DEADLINE, Answer
-from sidestep.runtime.manager import HasOwners
+from sidestep.runtime.manager import HasOwners, HasWriter
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,10 @@ _BY_PLURAL = {(resource.group, resource.plural): resource for resource in WORKLO
 
 
 class EventReason(enum.StrEnum):
-    """The reasons of the events that the quota webhook posts on workloads."""
+    """The reasons of the events that the quota feature posts on workloads."""
 
     EXCEEDS_QUOTA = "ExceedsQuota"
+    ADMITTED_UNJUDGED = "AdmittedUnjudged"
 
 
 class ReviewRuntime(LedgerRuntime, HasOwners, Protocol):
@@ -45,6 +47,8 @@ class Reviewer:
     def __init__(self, runtime: ReviewRuntime) -> None:
         self._runtime = runtime
         self._batcher = AdmissionBatcher(runtime)
+        # Called with each change that is admitted although it does not fit, which leaves no ledger entry.
+        self.on_warned: Callable[[Change], None] = lambda change: None
 
     @property
     def _kinds(self) -> Kinds:
@@ -60,13 +64,13 @@ class Reviewer:
         try:
             if exemption(change.new, kinds=kinds):
                 return ADMIT
-            mode, opt_in = await self._consent(change)
+            mode, opt_in = await self.consent(change)
         except FieldError as error:
             # A CRD need not validate its templates, so even their metadata may be malformed.
             return Answer(warnings=[unreadable(change, error)] if self._has_quota(change.namespace) else [])
         warnings = [message for _, message in opt_in.warnings]
         for reason, message in opt_in.warnings:
-            self._event(change, reason, message)
+            warn_on(self._runtime, change, reason, message)
         if mode is Mode.DISABLED or not change.may_grow:
             return Answer(warnings=warnings)
         try:
@@ -93,7 +97,9 @@ class Reviewer:
             )
         if refuses:
             return Answer(refusal=verdict.refusal, warnings=warnings)
-        self._event(change, EventReason.EXCEEDS_QUOTA, verdict.refusal)
+        warn_on(self._runtime, change, EventReason.EXCEEDS_QUOTA, verdict.refusal)
+        if not change.dry_run:
+            self.on_warned(change)
         return Answer(warnings=[verdict.refusal, *warnings])
 
     async def _scaled(self, request: Json) -> Change | None:
@@ -105,7 +111,7 @@ class Reviewer:
         old = await self._runtime.client.get(resource, namespace, request["name"]) if resource else None
         return scaled(request, old) if old else None
 
-    async def _consent(self, change: Change) -> tuple[Mode, OptIn]:
+    async def consent(self, change: Change) -> tuple[Mode, OptIn]:
         """Return the mode in force for the workload. Its owners are read only if they could change it."""
         runtime = self._runtime
         mode, opt_in = consent(change, (), runtime.store, runtime.clock.now())
@@ -133,12 +139,14 @@ class Reviewer:
                 return found is not None and not found["metadata"].get("deletionTimestamp")
         return False
 
-    def _event(self, change: Change, reason: str, message: str) -> None:
-        if change.dry_run:
-            return
-        body = change.new
-        about = Ref(body["apiVersion"], body["kind"], change.key[1], body["metadata"].get("uid", ""))
-        self._runtime.writer.event(about, change.namespace, reason, message, warning=True)
+
+def warn_on(runtime: HasWriter, change: Change, reason: str, message: str) -> None:
+    """Post a Warning on the workload, unless the change is a dry run."""
+    if change.dry_run:
+        return
+    body = change.new
+    about = Ref(body["apiVersion"], body["kind"], change.key[1], body["metadata"].get("uid", ""))
+    runtime.writer.event(about, change.namespace, reason, message, warning=True)
 
 
 def _count(change: Change, outcome: Outcome) -> None:

@@ -121,6 +121,16 @@ def _outlooks(change: Change, before: Demand, after: Demand) -> Iterator[tuple[O
         yield Outlook(when, [*after.parts, *(part.times(1) for part in before.parts)]), ()
 
 
+def reservation(change: Change, defaults: Defaults, now: float) -> Entry | None:
+    """Return the entry for a change whether it fits or not, or None if it has nothing to reserve."""
+    try:
+        _, demand = change.demands(defaults)
+    except FieldError:
+        return None
+    entry = _entry(change, demand, now)
+    return entry if entry.parts and not demand.scheduled else None
+
+
 def _entry(change: Change, demand: Demand, now: float) -> Entry:
     meta = change.new["metadata"]
     return Entry(

@@ -1,0 +1,53 @@
+"""Workloads that the API server admits because the quota webhook does not answer."""
+
+import signal
+import time
+
+import pytest
+
+from tests.support.kube import Refused, eventually
+from tests.support.quota import await_quota_webhook, deployment, job, reservations, set_quota
+from tests.support.world import metric
+
+
+def unjudged(operator):
+    return metric(operator, "sidestep_quota_unjudged_total")
+
+
+def warned(kube):
+    return sorted(event["involvedObject"]["name"] for event in kube.events("AdmittedUnjudged"))
+
+
+def test_workloads_that_got_in_unjudged_are_counted_reserved_for_and_warned_on(world, kube):
+    set_quota(kube, {"requests.cpu": "10"})
+    (operator,) = world.replicas("--lease-duration=60s", count=1)
+    await_quota_webhook(kube, [operator])
+    time.sleep(1)  # A creation time has whole seconds, and must be after the start of the leader's term.
+    kube.create(job("judged", 2))
+    kube.create(deployment("web", 1))
+    eventually(lambda: len(kube.pods()) == 3)
+
+    operator.process.send_signal(signal.SIGSTOP)
+    kube.create(job("not-opted-in", 1, "20", annotations=None))
+    kube.create(job("too-large", 2, "8"))
+    operator.process.send_signal(signal.SIGCONT)
+    eventually(lambda: warned(kube) == ["too-large"])
+    assert unjudged(operator) == 1
+    assert "needs 16 requests.cpu" in kube.events("AdmittedUnjudged")[0]["message"]
+    assert "too-large" in {entry["name"] for entry in reservations(kube)}
+    with pytest.raises(Refused, match="has 0 available"):
+        kube.create(job("later", 1))
+    kube.delete("Job", "too-large")
+    eventually(lambda: not reservations(kube))
+
+    world.service.close()
+    kube.create(job("fits", 2))
+    kube.patch("Deployment", "web", {"spec": {"replicas": 2}})
+    eventually(lambda: unjudged(operator) == 3)
+
+    operator.process.terminate()
+    operator.process.wait()
+    kube.create(job("while-down", 2, "8"))
+    successor = world.operator()
+    eventually(lambda: warned(kube) == ["too-large", "while-down"])
+    assert unjudged(successor) == 1
