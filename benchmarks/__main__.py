@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME ...]`: each figure beside a baseline from the same run."""
+"""`python -m benchmarks [--long | NAME ...]`: each figure beside a baseline from the same run."""
 
 import contextlib
 import os
@@ -6,20 +6,35 @@ import platform
 import sys
 import time
 
-from benchmarks import blame, churn, creation, decision, in_force, limit, page, recovery, start_up, storm
+from benchmarks import (
+    blame,
+    churn,
+    creation,
+    decision,
+    events,
+    finished,
+    in_force,
+    limit,
+    page,
+    recovery,
+    start_up,
+    storm,
+)
 from sidestep.cli.output import print_table
 
-ALL = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (blame, recovery, in_force, creation, decision, limit, start_up, storm, churn, page)
-}
+USUAL = (storm, events, creation, finished, recovery, in_force, start_up, decision, page, blame)
+# These run only when named, or with --long.
+LONG = (limit, churn)
+ALL = {module.__name__.rpartition(".")[2]: module for module in (*USUAL, *LONG)}
 
 
 def main(names):
+    if names in ([], ["--long"]):
+        names = [name for name, module in ALL.items() if names or module in USUAL]
     if unknown := [name for name in names if name not in ALL]:
         sys.exit(f"no benchmark {', '.join(unknown)}; there are {', '.join(ALL)}")
     rows = []
-    for name in names or ALL:
+    for name in names:
         started = time.monotonic()
         with contextlib.redirect_stdout(sys.stderr):
             found = list(ALL[name].run())

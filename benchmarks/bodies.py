@@ -1,7 +1,5 @@
 """Pods and nodes of the size and shape that real clusters have."""
 
-from sidestep.lab.faults import running_status
-
 PODS_PER_WORKLOAD = 10
 
 
@@ -44,23 +42,3 @@ def pod(number, namespace, variables=14):
         "labels": labels,
     }
     return {"metadata": meta, "spec": {"containers": [container]}}
-
-
-def stored_pod(number, nodes):
-    """As a list would return it, for work without an API server."""
-    workload = number // PODS_PER_WORKLOAD
-    body = pod(number, f"team-{workload % 500}")
-    owner = {
-        "apiVersion": "apps/v1",
-        "kind": "ReplicaSet",
-        "name": f"app-{workload}",
-        "uid": f"{workload:036}",
-    }
-    body["metadata"].update(
-        uid=f"{number:08x}-0000-0000-0000-000000000000",
-        resourceVersion=str(number + 1),
-        creationTimestamp="2026-01-01T00:00:00Z",
-        ownerReferences=[{**owner, "controller": True}],
-    )
-    body["spec"]["nodeName"] = f"n{number % nodes}"
-    return {**body, "status": running_status({**body, "status": {}})}

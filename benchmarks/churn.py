@@ -50,7 +50,9 @@ def run():
         kube = world.kube
         world.nodes(NODES)
         kube.create(build.policy(avoidFor="10s", stuckAfter="5s", eviction={"maxPerMinute": 600}))
-        kube.create({"kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": {"hard": {"cpu": "1000"}}})
+        kube.create(
+            {"kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": {"hard": {"cpu": "1000"}}}
+        )
         operator = world.operator()
         pid = operator.process.pid
         idle = idle_share(pid, QUIET / 2)
@@ -78,12 +80,15 @@ def run():
         tracebacks = operator.log.read_text().count("Traceback")
     half, last = memory[MINUTES // 2 - 1], memory[-1]
     yield Row(
-        f"Churn: {2 * (number + 1):,} workloads, {turn + 1} node faults, {failures:.0f} failures, {probes:.0f} probes",
+        f"Churn: {2 * (number + 1):,} workloads, {turn + 1} node faults, "
+        f"{failures:.0f} failures, {probes:.0f} probes",
         f"minute {MINUTES}: {last:.1f} MB ({last / half:.3f}x)",
         f"minute {MINUTES // 2}: {half:.1f} MB",
         "within 5%",
         last <= 1.05 * half and not tracebacks,
     )
-    yield Row("  CPU afterwards", f"{after:.2%} of a core", f"before: {idle:.2%}", "at most 2x", after <= 2 * idle)
+    yield Row(
+        "  CPU afterwards", f"{after:.2%} of a core", f"before: {idle:.2%}", "at most 2x", after <= 2 * idle
+    )
     found = f"{len(writes)} {sorted(set(writes)) or ''}{'' if settled else ' (never settled)'}".strip()
     yield Row(f"  writes in {QUIET} quiet seconds, bar the Lease", found, "", "none", settled and not writes)

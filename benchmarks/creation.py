@@ -49,7 +49,13 @@ def run():
         kube = world.kube
         kube.namespace = world.add_namespace(build.STEER)
         meta = kube.create(build.deployment("web", 0, kind="ReplicaSet"))["metadata"]
-        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": meta["uid"], "controller": True}
+        owner = {
+            "apiVersion": "apps/v1",
+            "kind": "ReplicaSet",
+            "name": "web",
+            "uid": meta["uid"],
+            "controller": True,
+        }
         world.halt("kube-controller-manager", "kube-scheduler", "kubelets")
         seed.add_nodes(world, range(NODES))
         operator = world.operator()

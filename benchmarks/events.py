@@ -91,14 +91,19 @@ def run():
 
         plain = world.python("plain", "benchmarks.plain", "watch", kubeconfig)
         processes.wait_for(lambda: "watching" in processes.log("plain").read_text(), "the watch", "plain")
-        for name, title in (("routine", "A pod event that needs no decision"), ("unschedulable", "  of unschedulable pods, through kopf")):
+        for name, title in (
+            ("routine", "A pod event that needs no decision"),
+            ("unschedulable", "  of unschedulable pods, through kopf"),
+        ):
             before = cpu_seconds(operator.process.pid), cpu_seconds(plain.pid)
             events, _ = play(name)
             ours = (cpu_seconds(operator.process.pid) - before[0]) / events * 1e6
             theirs = (cpu_seconds(plain.pid) - before[1]) / events * 1e6
             target = ("at most 2x", ours <= 2 * theirs) if name == "routine" else ()
             measured = f"{ours:.0f} us ({ours / theirs:.2f}x)"
-            yield Row(f"{title}, {sizes[name][1]:.1f} kB", measured, f"a plain watch: {theirs:.0f} us", *target)
+            yield Row(
+                f"{title}, {sizes[name][1]:.1f} kB", measured, f"a plain watch: {theirs:.0f} us", *target
+            )
         processes.kill("plain")
 
         until = time.monotonic() + SECONDS

@@ -53,7 +53,9 @@ def run():
             listed, plain = map(float, subprocess.check_output(command).split())
             operator = world.spawn(webhook_flag())
             pid, started = operator.process.pid, time.monotonic()
-            eventually(lambda operator=operator: time.sleep(0.5) or "Ready, with" in operator.log.read_text(), 600)
+            eventually(
+                lambda operator=operator: time.sleep(0.5) or "Ready, with" in operator.log.read_text(), 600
+            )
             cpu, seconds = cpu_seconds(pid), time.monotonic() - started
             time.sleep(10)  # The leader's first pass over all pods.
             leading, idle = cpu_seconds(pid) - cpu, idle_share(pid, 10)

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 
 from benchmarks.rig import Row, cpu_seconds, megabytes, rig
-from benchmarks.start_up import add_nodes
+from benchmarks.seed import FIRST_NODE, add_nodes
 from sidestep.kube.resources import NODE_HEALTHS, NODES
 from sidestep.model.nodehealth import Override, Spec, Status, dump_node_health
 from tests.support.kube import eventually
@@ -44,7 +44,7 @@ def measure(world, nodes):
 
 def run():
     def quarantine(client, number):
-        body = dump_node_health(f"n{number}", Spec(override=Override.QUARANTINE), Status())
+        body = dump_node_health(f"n{FIRST_NODE + number}", Spec(override=Override.QUARANTINE), Status())
         return client.create(NODE_HEALTHS, body)
 
     with rig() as world:

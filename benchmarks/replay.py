@@ -40,7 +40,9 @@ class Replay:
             tls = ssl.create_default_context(cafile=self._folder / "tls.crt")
             connector = aiohttp.TCPConnector(ssl=tls, limit=0)
             self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
-        headers = {k: request.headers[k] for k in ("Authorization", "Accept", "Content-Type") if k in request.headers}
+        headers = {
+            k: request.headers[k] for k in ("Authorization", "Accept", "Content-Type") if k in request.headers
+        }
         url, body = self._api + request.path_qs, await request.read()
         async with self._session.request(request.method, url, headers=headers, data=body or None) as answer:
             response.set_status(answer.status)

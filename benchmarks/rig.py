@@ -69,7 +69,9 @@ class Rig(World):
 
     def quarantine(self, *nodes):
         for name in nodes:
-            self.kube.create({"kind": "NodeHealth", "metadata": {"name": name}, "spec": {"override": "Quarantine"}})
+            self.kube.create(
+                {"kind": "NodeHealth", "metadata": {"name": name}, "spec": {"override": "Quarantine"}}
+            )
 
     def run(self, work):
         """Runs `work(client)`."""
@@ -142,7 +144,9 @@ def stop(operator):
 
 def cpu_seconds(pid):
     """From the scheduler's own count, since the 10 ms ticks of /proc/PID/stat are too coarse when idle."""
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    return (
+        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
 
 
 def idle_share(pid, seconds):

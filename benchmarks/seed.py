@@ -93,7 +93,10 @@ class RunningPods:
 
     def _copy(self, number, nodes):
         workload = _FIRST_WORKLOAD + number // bodies.PODS_PER_WORKLOAD
-        namespace, name = f"space-{workload % NAMESPACES:03}", f"app-{workload}-{workload:010x}-{number % 10:05}"
+        namespace, name = (
+            f"space-{workload % NAMESPACES:03}",
+            f"app-{workload}-{workload:010x}-{number % 10:05}",
+        )
         value = self._model
         for old, new in (
             (self._uid, f"{number:08x}-0000-0000-0000-000000000000"),

@@ -1,6 +1,5 @@
 """Starting on a large cluster, and how that grows with its pods."""
 
-import json
 import os
 import re
 import sys
@@ -10,8 +9,6 @@ from typing import NamedTuple
 
 from benchmarks import seed
 from benchmarks.rig import Row, cpu_seconds, megabytes, rig, stop
-from sidestep.kube.resources import NODES, PODS
-from sidestep.lab.faults import APPLIED, HEALTHY
 from tests.support.kube import eventually
 from tests.support.world import metric
 
@@ -70,7 +67,9 @@ def run():
         before = megabytes(watching.process.pid)
         for count in range(3000, 20_001, 1000):
             pods.add(range(count - 1000, count), 500)
-            eventually(lambda count=count: metric(watching, "sidestep_store_objects", resource="pods") == count)
+            eventually(
+                lambda count=count: metric(watching, "sidestep_store_objects", resource="pods") == count
+            )
         watched = (megabytes(watching.process.pid) - before) / 18
         stop(watching)
         size = pods.kilobytes

@@ -53,7 +53,11 @@ def litter(world, workloads, count):
     status = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: not enough cpu"}
     models = [{**pod, "status": status} for pod in kube.pods()]
     scale(world, workloads, 0)
-    copies = (seed.renamed(pod, f"{pod['metadata']['name']}-{n}") for pod in models for n in range(count // workloads))
+    copies = (
+        seed.renamed(pod, f"{pod['metadata']['name']}-{n}")
+        for pod in models
+        for n in range(count // workloads)
+    )
     seed.store(world, "v1", "Pod", copies)
 
 
@@ -87,7 +91,9 @@ def rows(title, found, bad):
         "at most 2x",
         found.all_run and found.seconds <= 2 * found.quiet,
     )
-    yield Row("  failed pods per bad node", f"{found.failed / bad:.1f}", "", "at most 15", found.failed <= 15 * bad)
+    yield Row(
+        "  failed pods per bad node", f"{found.failed / bad:.1f}", "", "at most 15", found.failed <= 15 * bad
+    )
     yield Row("  webhook time-outs and errors", str(found.missed), "", "none", not found.missed)
 
 
@@ -100,7 +106,13 @@ def run():
     yield from rows("Storm: 100 workloads, 10 bad nodes of 50", many, 10)
     growth = (many.detour_writes + many.health_writes) / (few.detour_writes + few.health_writes)
     baseline = f"half the workloads: {writes(few)}"
-    yield Row("  Detour + NodeHealth writes", f"{writes(many)} ({growth:.2f}x)", baseline, "under 1.5x", growth < 1.5)
+    yield Row(
+        "  Detour + NodeHealth writes",
+        f"{writes(many)} ({growth:.2f}x)",
+        baseline,
+        "under 1.5x",
+        growth < 1.5,
+    )
     large = storm(200, 20, 100, lying_around=12_000)
     yield from rows("Storm: 200 workloads, 20 of 100, 12,000 Failed pods", large, 20)
     yield Row("  Detour + NodeHealth writes", writes(large))
