@@ -50,7 +50,7 @@ class Ref(msgspec.Struct, frozen=True, gc=False, rename="camel"):
         return f"{self.kind}/{self.name}"
 
 
-_ref = lru_cache(maxsize=4096)(Ref)
+_ref = lru_cache(maxsize=1024)(Ref)
 
 
 def identity(body: Json) -> Identity:
@@ -71,7 +71,7 @@ def controller_of(meta: Json) -> Ref | None:
     return None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _shared(items: tuple[tuple[str, str], ...]) -> Labels:
     return {sys.intern(key): sys.intern(value) for key, value in items}
 

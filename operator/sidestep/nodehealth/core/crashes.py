@@ -9,7 +9,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from sidestep.model.pod import Pod
 
@@ -76,11 +76,14 @@ class CrashScores:
         self._programs: LRUCache[Program, _History] = LRUCache(5000)
         # By node, from its first failure on.
         self._nodes: LRUCache[str, deque[_Entry]] = LRUCache(10_000)
+        self._failed_at = 0.0
         # By controller: when its first pod ended, that pod's node, and its entry.
-        self._gangs: LRUCache[str, tuple[float, str, _Entry]] = LRUCache(10_000)
+        self._gangs: TTLCache[str, tuple[float, str, _Entry]] = TTLCache(
+            10_000, 10 * _GANG_WINDOW, timer=lambda: self._failed_at
+        )
 
     def failed(self, pod: Pod, ended_at: float, now: float, *, has_siblings: bool) -> None:
-        program = (pod.namespace, pod.program)
+        program, self._failed_at = (pod.namespace, pod.program), now
         entry = _Entry(program, now, pod, not_before=now + _GANG_SETTLES * has_siblings)
         if (
             has_siblings

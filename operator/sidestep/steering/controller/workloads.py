@@ -298,6 +298,11 @@ class Storage:
         )
         # What was last sent for each workload, with the resourceVersion that it got.
         self._sent: LRUCache[Key, tuple[int, Detour]] = LRUCache(maxsize=10_000)
+        runtime.store.detours.listen(self._detour_changed)
+
+    def _detour_changed(self, old: Detour | None, new: Detour | None) -> None:
+        if old and not new:
+            self._sent.pop(key_of(old), None)
 
     async def save(self, detour: Detour) -> bool:
         """Store the Detour, or return False if the write is put off. This replica steers by it at once."""
