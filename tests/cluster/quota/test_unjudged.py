@@ -40,7 +40,8 @@ def test_workloads_that_got_in_unjudged_are_counted_reserved_for_and_warned_on(w
     kube.delete("Job", "too-large")
     eventually(lambda: not reservations(kube))
 
-    world.service.close()
+    world.service.backends = []
+    world.service.cut()
     kube.create(job("fits", 2))
     kube.patch("Deployment", "web", {"spec": {"replicas": 2}})
     eventually(lambda: unjudged(operator) == 3)

@@ -102,7 +102,7 @@ def test_a_described_quota_kind_gets_its_webhook_rule_and_its_right():
     rule = {"apiGroups": ["apps.kruise.io"], "resources": ["clonesets"]}
     (hook,) = chart["ValidatingWebhookConfiguration", "sidestep"]["webhooks"]
     assert hook["rules"][-1] == rule | {"apiVersions": ["v1alpha1"], "operations": ["CREATE", "UPDATE"]}
-    assert rule | {"verbs": ["get"]} in chart["ClusterRole", "sidestep"]["rules"]
+    assert rule | {"verbs": ["get", "watch"]} in chart["ClusterRole", "sidestep"]["rules"]
     for resource in webhooks.CONFIGURATIONS:
         assert chart[resource.kind, "sidestep"]["metadata"]["annotations"] == webhooks.ANNOTATIONS
 
