@@ -5,13 +5,14 @@ operator has from its watches, so that `sidestep explain` can repeat the operato
 """
 
 import contextlib
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 
 from msgspec.structs import replace
 
 from sidestep.evidence.quarantine import quarantines
 from sidestep.kube import sources
 from sidestep.kube.client import ApiError, Client
+from sidestep.kube.node_pods import QuestionedStore, read_room
 from sidestep.kube.owners import ANY_AGE, FRESH, Owners
 from sidestep.kube.resources import NAMESPACES, PODS, POLICIES
 from sidestep.kube.webhooks import covers, steering_scope
@@ -28,7 +29,7 @@ from sidestep.model.workload import PodWorkload, came_gated, subject_of
 from sidestep.steering.core.admission import refusal_in
 from sidestep.steering.core.evictions import namespace_brake
 from sidestep.steering.core.patches import room_for_annotations
-from sidestep.steering.core.quarantines import may_steer
+from sidestep.steering.core.plan import decide
 from sidestep.steering.core.reasons import Block, BlockReason, ConditionReason
 from sidestep.steering.core.snapshot import Member, Snapshot, member
 
@@ -123,7 +124,7 @@ class WorkloadReader:
     """Fills a Store for one command, with as much as the user is allowed to read."""
 
     def __init__(self, client: Client, namespace: str) -> None:
-        self.store = Store()
+        self.store: Store = QuestionedStore()
         # The resources that the user is forbidden to list.
         self.unread: list[str] = []
         self._client = client
@@ -195,15 +196,13 @@ class WorkloadReader:
             source = sources.Source(templates, ClaimTemplate, parse_claim_template)
             await self.read(source, namespace=self._namespace)
         self.store.karpenter = "karpenter.sh" in await self._client.groups()
-        if detour.nodes or may_steer(self.store):
-            await self.read(sources.PODS)  # For the room on other nodes.
         # Tenants may read neither the operator's Lease nor its webhook, so the Detour stands in for both.
         if detour.mode_source == _MODE_FLAG and (mode := parse_mode(detour.mode)) is not None:
             self.store.mode = min(self.store.mode, mode)
         webhook = all(c.reason != ConditionReason.NO_STEERING_PATH for c in detour.conditions)
         with contextlib.suppress(ApiError):
             webhook = covers(await steering_scope(self._client), self._namespace, self.store)
-        return Snapshot(
+        snapshot = Snapshot(
             store=self.store,
             detour=detour,
             members=await self._members(pods),
@@ -213,3 +212,17 @@ class WorkloadReader:
             refused=_stored_refusals(detour),
             brake=await brake_in(self._namespace, self._owners, self.store, self._client.clock.now()),
         )
+        await self.read_room(pods, lambda: decide(snapshot, self._client.clock.now()))
+        return snapshot
+
+    async def read_room(self, pods: list[Pod], work: Callable[[], object]) -> None:
+        """Read the other namespaces' pods that `work` depends on, which is repeated to find that out."""
+        if not isinstance(self.store, QuestionedStore):
+            return  # It is a Store that watches keep complete.
+        try:
+            await read_room(self._client, self.store, [pod.priority for pod in pods], work)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            if (what := f"{PODS} of the whole cluster") not in self.unread:
+                self.unread.append(what)

@@ -75,8 +75,11 @@ async def _pod_or_workload(
     snapshot = await reader.snapshot(workload, [m.pod for m in members if m.subject.belongs_to(workload)])
     sample = next((m for m in snapshot.members if m.pod.uid == sample.pod.uid), sample)
     now = clock.now()
-    plan, is_pod = decide(snapshot, now), bool(sample.pod.uid) and ref.uid == sample.pod.uid
-    explanation = (explain_pod if is_pod else explain_workload)(sample, snapshot, plan, now)
+    is_pod = bool(sample.pod.uid) and ref.uid == sample.pod.uid
+    explain = explain_pod if is_pod else explain_workload
+    await reader.read_room([sample.pod], lambda: explain(sample, snapshot, decide(snapshot, now), now))
+    plan = decide(snapshot, now)
+    explanation = explain(sample, snapshot, plan, now)
 
     weighed = {m.pod.uid: m for m in weigh(snapshot, now).members}
     if is_pod:

@@ -1,0 +1,50 @@
+"""Which pods `explain` reads to learn about room and priorities."""
+
+import asyncio
+
+import pytest
+
+from sidestep.kube.node_pods import QuestionedStore, read_room
+
+
+class Listings:
+    """Serves one pod a node and one pod a page, and counts the pods that it has sent."""
+
+    def __init__(self, priorities, classes=()):
+        self.sent, self._priorities = 0, priorities
+        self._classes = {"sidestep-probe": -100, **dict(classes)}
+
+    async def pages(self, resource, *, fields):
+        for number, priority in enumerate(self._priorities):
+            if "spec.nodeName" not in fields or f"spec.nodeName=n{number}," in fields:
+                self.sent += 1
+                meta = {"uid": f"p{number}", "name": f"p{number}", "namespace": "other"}
+                spec = {"nodeName": f"n{number}", "priority": priority, "containers": []}
+                yield {"items": [{"metadata": meta, "spec": spec}]}
+
+    async def items(self, resource):
+        return [{"metadata": {"name": name}, "value": value} for name, value in self._classes.items()]
+
+
+@pytest.mark.parametrize(("full", "wanted", "sent"), [(300, 0, 1), (300, 3, 4), (300, 299, 500)])
+def test_nodes_are_read_until_the_decision_asks_for_no_other(full, wanted, sent):
+    client, store = Listings([0] * full), QuestionedStore()
+
+    def first_empty():
+        return next((n for n in range(wanted + 1) if not store.held_on(f"n{n}")), None)
+
+    asyncio.run(read_room(client, store, [0], first_empty))
+    assert first_empty() is None
+    assert client.sent == sent
+
+
+@pytest.mark.parametrize(
+    ("priority", "classes", "running", "lowest", "sent"),
+    [(0, {}, [0] * 9, 0, 0), (0, {"spare": -1}, [0, 0, -1, 0], -1, 3), (0, {"spare": -1}, [0] * 9, 0, 9)],
+)
+def test_pods_are_searched_for_a_lower_priority_only_if_a_class_allows_one(
+    priority, classes, running, lowest, sent
+):
+    client, store = Listings(running, classes), QuestionedStore()
+    asyncio.run(read_room(client, store, [priority], lambda: store.lowest_priority))
+    assert (store.lowest_priority, client.sent) == (lowest, sent)
