@@ -75,6 +75,7 @@ spec:
                       message: *message
                       since: {type: string, format: date-time, description: When it was established.}
                       controls: {type: array, items: {type: string}, description: The nodes on which the same probe passed meanwhile.}
+                      confirmedAt: {type: string, format: date-time, description: "When it was shown again with controls, after repairAfter. Only that earns the node a condition."}
                       expiresAt: {type: string, format: date-time, description: When it ends. Only the basis Pods has this.}
                 avoidedBy:
                   type: array
@@ -95,7 +96,7 @@ spec:
                     type: object
                     properties:
                       namespace: {type: string, description: The workload's namespace.}
-                      workload: {type: string, description: "The pods' controller, or else the pod, as Kind/name."}
+                      workload: {type: string, description: "The name that a known tool gives it, or else the pods' controller or the pod, as Kind/name."}
                       reason: *reason
                       message: *message
                       pods: {type: integer, description: How many of its pods failed.}

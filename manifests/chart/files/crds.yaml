@@ -560,6 +560,8 @@ spec:
                       type: array
                       items: {type: string}
                       description: The nodes on which the same probe passed meanwhile.
+                    confirmedAt: {type: string, format: date-time, description: 'When it was shown again with controls,
+                        after repairAfter. Only that earns the node a condition.'}
                     expiresAt: {type: string, format: date-time, description: When it ends. Only the basis Pods
                         has this.}
               avoidedBy:
@@ -582,7 +584,8 @@ spec:
                   type: object
                   properties:
                     namespace: {type: string, description: The workload's namespace.}
-                    workload: {type: string, description: 'The pods'' controller, or else the pod, as Kind/name.'}
+                    workload: {type: string, description: 'The name that a known tool gives it, or else the pods''
+                        controller or the pod, as Kind/name.'}
                     reason: {type: string, description: 'Why, in one word.'}
                     message: {type: string, description: 'Why, in a sentence.'}
                     pods: {type: integer, description: How many of its pods failed.}

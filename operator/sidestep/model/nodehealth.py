@@ -146,6 +146,8 @@ class Fault(_Part, frozen=True, kw_only=True):
     since: float = 0.0
     # The nodes on which the same probe passed meanwhile.
     controls: tuple[str, ...] = ()
+    # When it was shown again with controls, after `repairAfter`. Only that earns the node a condition.
+    confirmed_at: float = 0.0
     # Set only for the basis Pods, which no probe can end.
     expires_at: float = 0.0
 
@@ -244,7 +246,9 @@ class NodeHealth(Record, frozen=True, kw_only=True, gc=False):
         return str(self.spec.domain or self.name)
 
 
-_TIMES = frozenset({"at", "since", "until", "firstFailure", "expiresAt", "nextProbeAt", "clearedAt"})
+_TIMES = frozenset(
+    {"at", "since", "until", "firstFailure", "expiresAt", "nextProbeAt", "clearedAt", "confirmedAt"}
+)
 
 
 def _load(value: Any) -> Any:

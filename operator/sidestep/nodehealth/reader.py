@@ -35,6 +35,7 @@ from sidestep.nodehealth.core.probes import (
     outcome_of,
     probe_claim,
     probe_pod,
+    timed_out,
 )
 from sidestep.scheduling.eligibility import slots
 
@@ -288,9 +289,7 @@ class ProbeRunner:
                     await self._client.request("GET", PODS.path(pod.namespace, pod.name), timeout=5)
                 )
                 checked = True
-        waiting = next((f": {t.reason}: {t.message}" for t in (pod.troubles if pod else ())), "")
-        what = "it had not exited" if probe.admin else "its sandbox was not up"
-        return Outcome(Result.FAILED, Reason.PROBE_TIMED_OUT, f"{what} after {timeout:g} s{waiting}")
+        return timed_out(probe, pod, timeout)
 
     async def _delete(self, probe: Probe, watched: _Watched) -> None:
         """Delete the pod. One that may hold a device or run a program first gets time to let go of it."""

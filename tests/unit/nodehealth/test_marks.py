@@ -29,7 +29,7 @@ DEDICATED = Taint(key="dedicated", effect="NoSchedule")
 
 def quarantine(scene, name, *, age=600, results=(Result.FAILED,), spec=None, **fault):
     """`results` are those of the fault's probe, newest first."""
-    fault = Fault(since=START - age, **fault)
+    fault = Fault(since=START - age, confirmed_at=START, **fault)
     status = Status(
         state=State.QUARANTINED,
         since=fault.since,

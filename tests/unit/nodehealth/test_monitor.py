@@ -1,12 +1,15 @@
 import itertools
+import random
 
 import pytest
 
 from sidestep.evidence.quarantine import passed_probe
 from sidestep.model import names
 from sidestep.model.nodehealth import BUILT_IN, Domain, Override, Scope
+from sidestep.model.outages import Outages
 from sidestep.model.quantity import ONE
 from sidestep.model.selectors import Taint
+from sidestep.nodehealth.core.marks import wanted_marks
 from sidestep.nodehealth.core.overview import KEEP_FOR, outdated, readiness
 from tests.support.fleet import FAILED, GPU, GPU_PROBE, NO_ROOM, PASSED, REFUSED, START, ZONE, Fleet
 
@@ -325,6 +328,133 @@ def test_a_zone_of_more_than_half_of_the_nodes_is_not_quarantined():
         fleet.reject(name)
     fleet.run(30)
     assert len(fleet.quarantined) == 1
+
+
+def test_a_zone_whose_healthy_nodes_have_no_free_gpu_is_not_quarantined():
+    fleet = Fleet(36, 3)
+    for number in range(0, 36, 3):
+        fleet.answers[f"n{number}", GPU_PROBE] = FAILED if number < 12 else NO_ROOM
+    for name in ("n0", "n3", "n6"):
+        fleet.reject(name, **WITH_GPU)
+    fleet.run(300)
+    assert {"n0", "n3", "n6"} <= set(fleet.quarantined) <= {"n0", "n3", "n6", "n9"}
+
+
+@pytest.mark.parametrize("outage_at", range(12))
+def test_an_outage_as_long_as_one_probe_never_makes_a_zone_of_three_bad_nodes(outage_at):
+    fleet = Fleet(36, 3)
+    for name in ("n0", "n3", "n6"):
+        fleet.break_node(name)
+        fleet.reject(name)
+    real = dict(fleet.answers)
+    for step in range(40):
+        fleet.answers = {(f"n{n}", BUILT_IN): FAILED for n in range(36)} if step == outage_at else real
+        fleet.step()
+    assert set(fleet.quarantined) <= {"n0", "n3", "n6"}
+
+
+def test_a_zone_that_has_grown_past_half_is_lifted_and_then_released_with_few_probes():
+    fleet = dead_zone(12)
+    for number in range(8):
+        fleet.break_node(f"new{number}")
+        fleet.node(f"new{number}", zone="z0")
+    for name in ("n0", "n3", "n6", "n9"):
+        fleet.remove_node(name)
+        fleet.node(name, zone="z0")
+    fleet.run(60)
+    record = Domain(ZONE, "z0").record_name
+    assert fleet.status(record).reason == "CapReached"
+    fleet.answers.clear()
+    fleet.run(140)
+    assert fleet.status(record).reason == "Released"
+    assert len(fleet.probes) < 100
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.8])
+def test_a_fault_that_every_node_has_now_and_then_is_not_pinned_on_some(rate):
+    fleet, rng = Fleet(50), random.Random(1)
+    fleet.answer = lambda request: FAILED if rng.random() < rate else PASSED
+    for _ in range(300):
+        fleet.reject(f"n{rng.randrange(50)}")
+        fleet.run(1)
+    assert not any(record.status.incidents for record in fleet.store.node_health)
+
+
+@pytest.mark.parametrize(
+    ("then", "marked"), [("stays broken", True), ("spreads", False), ("is repaired", False)]
+)
+def test_a_condition_needs_a_new_failure_beside_passing_controls(then, marked):
+    fleet = Fleet(nodeHealth={"nodeCondition": True})
+    fleet.node("n0", unneeded=True)
+    fleet.break_node("n0")
+    fleet.reject("n0")
+    fleet.run(5)
+    if then == "is repaired":
+        fleet.mend("n0")
+    for number in range(6) if then == "spreads" else ():
+        fleet.break_node(f"n{number}")
+    seen = []
+    for _ in range(700):
+        fleet.run(1)
+        seen.append(any(marks.conditions for marks in wanted_marks(fleet.store, fleet.now).values()))
+    assert (any(seen[:550]), any(seen)) == (False, marked)
+
+
+def test_rechecks_leave_half_of_the_probes_for_newly_accused_nodes():
+    fleet = Fleet(200, nodeHealth={"domainLabels": []})
+    for number in range(30):
+        fleet.break_node(f"n{number}")
+        fleet.reject(f"n{number}")
+        fleet.run(2)
+    fleet.restart()
+    fleet.reject("n199")
+    nodes = [request.node.name for request in fleet.step().probes]
+    assert len(nodes) == 11 and "n199" in nodes
+
+
+def test_made_up_devices_are_not_probed_and_crowd_out_no_real_one():
+    fleet = Fleet()
+    fleet.break_node("n0", GPU_PROBE)
+    for number in range(20):
+        fleet.reject("n0", requests={f"made.up/{number}": ONE})
+    fleet.reject("n0", **WITH_GPU)
+    fleet.run(3)
+    assert {request.probe.name for request, _, _ in fleet.probes} == {BUILT_IN, GPU_PROBE}
+    assert fleet.quarantined == ["n0"]
+
+
+def test_silent_pods_are_not_counted_again_by_a_new_leader():
+    fleet = Fleet(stuckAfter="10s")
+    fleet.break_node("n0")
+    for _ in range(6):
+        fleet.pod("n0")
+        fleet.run(20)
+    fleet.restart()
+    fleet.run(20)
+    assert fleet.status("n0").incidents[0].pods_lost == 6
+
+
+def test_an_outage_of_a_large_cluster_costs_a_bounded_number_of_writes():
+    fleet = Fleet(1000)
+    for number in range(1000):
+        fleet.break_node(f"n{number}")
+        fleet.reject(f"n{number}")
+    fleet.run(3)
+    assert len(fleet.store.node_health) == 300
+    assert sum(len(fleet.step(0.5).changes) for _ in range(60)) < 600
+
+
+@pytest.mark.parametrize(("away", "result"), [(0, "Failed"), (20, "Inconclusive")])
+def test_a_time_out_does_not_count_while_kubelets_return_from_an_outage(away, result):
+    fleet = Fleet()
+    outages = fleet.store.outages = Outages(lambda: fleet.now)
+    outages.on_contact(START - 100, START - away, trusted_until=START)
+    outages.on_contact(START, START, trusted_until=START + 100)
+    fleet.answers["n0", BUILT_IN] = FAILED._replace(reason="ProbeTimedOut")
+    fleet.reject("n0")
+    fleet.step()
+    fleet.step(60)
+    assert [run.result for run in fleet.status("n0").probes] == [result]
 
 
 def test_overrides_and_clearing():

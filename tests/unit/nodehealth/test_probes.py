@@ -5,7 +5,7 @@ from sidestep.model.event import PodEvent
 from sidestep.model.node import Node
 from sidestep.model.pod import Pod
 from sidestep.model.policy import parse_policy, parse_settings
-from sidestep.nodehealth.core.probes import SANDBOX_PROBE, admin_probes, outcome_of, probe_pod
+from sidestep.nodehealth.core.probes import SANDBOX_PROBE, admin_probes, outcome_of, probe_pod, timed_out
 
 TEMPLATE = {"spec": {"containers": [{"name": "test", "image": "test:1"}]}}
 
@@ -84,3 +84,17 @@ def test_an_admins_template_cannot_bypass_the_scheduler_preempt_or_pass_for_the_
 def test_a_mistake_in_a_probe_is_named(probe, complaint):
     spec = {"nodeHealth": {"probes": [{"name": "own", "template": TEMPLATE, **probe}]}}
     assert complaint in parse_policy({"metadata": {"name": "default"}, "spec": spec}).problem
+
+
+@pytest.mark.parametrize(
+    ("fields", "result"),
+    [
+        ({}, "Failed"),
+        ({"has_sandbox": True, "started_at": 1.0}, "Failed"),
+        ({"has_sandbox": True, "troubles": (Trouble("CreateContainerError"),)}, "Failed"),
+        ({"has_sandbox": True}, "Inconclusive"),
+        ({"troubles": (Trouble("ImagePullBackOff", "503"),)}, "Inconclusive"),
+    ],
+)
+def test_a_time_out_counts_unless_the_probe_waits_for_its_image(fields, result):
+    assert timed_out(OWN, Pod(node="n0", **fields), 60).result == result

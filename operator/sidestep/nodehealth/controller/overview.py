@@ -10,7 +10,7 @@ from sidestep.model.nodehealth import Basis, NodeHealth
 from sidestep.model.record import Ref
 from sidestep.nodehealth.controller import metrics
 from sidestep.nodehealth.controller.events import EventReason
-from sidestep.nodehealth.core.overview import CONDITION, held_back, readiness
+from sidestep.nodehealth.core.overview import CONDITION, Readiness, held_back, readiness
 from sidestep.runtime.manager import HasClient, HasClock, HasOptions, HasStore, HasWriter
 
 _LIST_TEMPLATES_EVERY = 5.0
@@ -40,7 +40,7 @@ class Overview:
         )
         metrics.READY.set(ready.status == "True")
         # The other obstacles have an event on their node.
-        if NodeHealth in store.unserved or cannot_store or ready.reason == "MarksForbidden":
+        if NodeHealth in store.unserved or cannot_store or ready.reason == Readiness.MARKS_FORBIDDEN:
             home = Ref("v1", "Namespace", self._runtime.options.namespace)
             self._runtime.writer.event(
                 home, "", EventReason.NODE_HEALTH_NOT_READY, ready.message, warning=True

@@ -50,7 +50,10 @@ class Accuser(NamedTuple):
 
 
 class Case:
-    """Everything but the running checks is stored, so that a new leader carries on from the NodeHealth."""
+    """One node's or domain's running checks, established faults, evidence and incidents.
+
+    All but the checks is stored in its NodeHealth, so that a new leader carries on from there.
+    """
 
     def __init__(self, record: NodeHealth, now: float) -> None:
         status = record.status
@@ -88,7 +91,7 @@ class Case:
         return bool(failed or self._evidence or self._avoided_by or self.faults or self.status.incidents)
 
     def note_failure(self, pod: Pod, reason: str, message: str, now: float) -> None:
-        key = (pod.namespace, clip(str(pod.controller or pod.ref), 300))
+        key = (pod.namespace, clip(pod.tool_group or str(pod.controller or pod.ref), 300))
         others = [entry for entry in self._evidence if (entry.namespace, entry.workload) != key]
         pods = 1 + sum(entry.pods for entry in self._evidence if (entry.namespace, entry.workload) == key)
         newest = FailedWorkload(

@@ -32,6 +32,8 @@ class Check:
     last_failure: Outcome | None = None
     retry_delay: float = FIRST_REST
     misses: int = 0
+    # When its node was first accused, which is its place in the queue.
+    wanted_since: float = 0.0
 
     def record(self, outcome: Outcome, began: float, now: float) -> None:
         self.results.append(outcome.result)
@@ -91,6 +93,9 @@ class Recheck:
     passing_since: float = 0.0
     # Since when no probe could run; 0 if the last one could.
     blocked_since: float = 0.0
+    # For the check with controls that comes before a repair: when it began, and when it next may.
+    confirming_since: float = 0.0
+    confirm_not_before: float = 0.0
 
     def record(self, result: Result, now: float, *, relapses: int, idle: bool = False) -> bool:
         """Schedule the next probe, and return whether the passes have lasted long enough for a release.
@@ -111,7 +116,7 @@ class Recheck:
         self.due_at = now + (IDLE_NODE_WAIT if idle and result is Result.FAILED else self.delay)
         return False
 
-    def hasten(self, now: float) -> None:
+    def recheck_now(self, now: float) -> None:
         """Probe at once on a sign of repair, but no more often than a node that passes would be."""
         if not self.passing_since:
             self.due_at = min(self.due_at, max(now, self.last_at + FIRST_REST))

@@ -17,6 +17,10 @@ from sidestep.nodehealth.core.targets import could_run, why_not_probed
 NEEDED = 2
 MAX_TRIES = 6
 _MAX_LOGGED = 10_000
+# Where every node fails now and then, a few passes are luck. So each control must pass this often in a row
+# once another control has failed, and while several nodes have lately both passed and failed within seconds.
+_PASSES_AFTER_A_FAILURE, _PASSES_WHILE_FLAPPING = 3, 8
+_FLAP_WITHIN, _FLAPS_COUNT_FOR, _FLAPPING_NODES = 4.0, 1800.0, 2
 # Controls are chosen among this many nodes, so that a choice costs no more in a large cluster.
 _CANDIDATES = 100
 
@@ -36,6 +40,8 @@ class Attempt(NamedTuple):
     request: Request
     result: Result
     ended_at: float
+    # When each of the node's last passes in a row began, this one included.
+    passes: tuple[float, ...] = ()
 
 
 class Controls(NamedTuple):
@@ -59,13 +65,21 @@ class ProbeLog:
         self.running: dict[str, Request] = {}
         self._store = store
         self._attempts: LRUCache[str, dict[str, Attempt]] = LRUCache(256)
+        # These two are by probe, and hold only the newest few nodes.
+        self._flaps: LRUCache[str, dict[str, float]] = LRUCache(256)
         self._pod_starts: LRUCache[str, dict[str, float]] = LRUCache(256)
 
     def ended(self, request: Request, result: Result, now: float) -> None:
-        self.running.pop(request.node.name, None)
+        name = request.node.name
+        self.running.pop(name, None)
         attempts = self._attempts.setdefault(request.probe.name, {})
-        attempts.pop(request.node.name, None)
-        attempts[request.node.name] = Attempt(request, result, now)
+        last = attempts.pop(name, None)
+        passes = (*(last.passes if last else ()), request.started_at) if result is Result.PASSED else ()
+        attempts[name] = Attempt(request, result, now, passes[-_PASSES_WHILE_FLAPPING:])
+        at_once = last is not None and request.started_at - last.ended_at <= _FLAP_WITHIN
+        if last and at_once and {last.result, result} == {Result.PASSED, Result.FAILED}:
+            others = [item for item in self._flaps.get(request.probe.name, {}).items() if item[0] != name]
+            self._flaps[request.probe.name] = dict(others[-_FLAPPING_NODES:]) | {name: now}
         if len(attempts) > _MAX_LOGGED:
             del attempts[next(iter(attempts))]
 
@@ -105,11 +119,26 @@ class ProbeLog:
             return node.labels.get(OS_LABEL) == suspect.labels.get(OS_LABEL) and not inside(node)
 
         attempts = [a for a in self.since(probe, since) if comparable(a.request.node)]
-        passes = [a for a in attempts if a.result is Result.PASSED][:NEEDED]
         tried = [a for a in attempts if a.request.control or a.result is Result.PASSED]
         failed = tuple(a.request.node.name for a in tried if a.result is Result.FAILED)
+        in_a_row = _PASSES_AFTER_A_FAILURE if failed else 1
+        flaps = self._flaps.get(probe.name, {}).items()
+        if (
+            sum(name != suspect.name and at > since - _FLAPS_COUNT_FOR for name, at in flaps)
+            >= _FLAPPING_NODES
+        ):
+            in_a_row = _PASSES_WHILE_FLAPPING
+
+        def missing(attempt: Attempt) -> int:
+            return max(0, in_a_row - sum(began >= since for began in attempt.passes))
+
+        passes = sorted((a for a in attempts if a.result is Result.PASSED), key=missing)[:NEEDED]
+        if unfinished := [a.request.node for a in passes if missing(a)]:
+            return Controls(wanted=tuple(unfinished))
         passed = Controls(
-            tuple(a.request.node.name for a in passes), passes[-1].ended_at if passes else 0.0, failed=failed
+            tuple(a.request.node.name for a in passes),
+            max((a.ended_at for a in passes), default=0.0),
+            failed=failed,
         )
         if len(passes) == NEEDED:
             return passed
@@ -147,7 +176,7 @@ class ProbeLog:
 
         def work_out() -> list[Node]:
             nodes = (n for n in store.nodes if could_run(probe, n, store) and not why_not_probed(n, store))
-            return sorted(nodes, key=scattered)
+            return sorted(nodes, key=name_hash)
 
         return store.about_nodes(("probeable", probe.name, probe.scope, selectors), work_out)
 
@@ -174,6 +203,6 @@ class ProbeLog:
         return tuple(chosen)
 
 
-def scattered(node: Node) -> int:
+def name_hash(node: Node) -> int:
     """Order nodes with no regard to their names, since neighbours by name often share a rack."""
     return zlib.crc32(node.name.encode())

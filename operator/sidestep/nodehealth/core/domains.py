@@ -13,8 +13,8 @@ from sidestep.model.record import clip, some
 from sidestep.model.store import Store
 from sidestep.nodehealth.core.case import Case
 from sidestep.nodehealth.core.checks import FIRST_RECHECK, LONGEST_WAIT, Recheck
-from sidestep.nodehealth.core.controls import ProbeLog, Request, scattered
-from sidestep.nodehealth.core.nodes import CONTINUING, CONTROL, RECHECK, RELEASED, Wanted
+from sidestep.nodehealth.core.controls import Controls, ProbeLog, Request, name_hash
+from sidestep.nodehealth.core.nodes import CONTINUING, CONTROL, RECHECK, RELEASED, RankedProbe
 from sidestep.nodehealth.core.probes import Probe, probe_named
 from sidestep.nodehealth.core.targets import could_run, may_be_scaled_down, why_not_probed
 
@@ -29,6 +29,8 @@ class _Round(NamedTuple):
     probe: Probe
     nodes: tuple[str, ...]
     since: float
+    # Set for the second round, which begins once these nodes outside have passed.
+    controls: tuple[str, ...] = ()
 
 
 def domains_of(node: Node, store: Store) -> list[Domain]:
@@ -44,11 +46,13 @@ def within_half(domains: Iterable[Domain], store: Store) -> bool:
 class DomainChecks:
     def __init__(self, store: Store, log: ProbeLog, known_bad: Callable[[Node], bool]) -> None:
         # Sampled nodes that failed in a domain that is not wholly bad. The Monitor has each checked.
-        self.failed_alone: list[tuple[str, Probe]] = []
+        self.nodes_to_check_singly: list[tuple[str, Probe]] = []
         self._store = store
         self._log = log
         self._known_bad = known_bad
+        # The rounds that decide on a quarantine, and those that decide on its end.
         self._rounds: dict[Domain, _Round] = {}
+        self._recheck_rounds: LRUCache[tuple[Domain, str], _Round] = LRUCache(1000)
         # For a domain that was found sound: until when, and with how many bad nodes.
         self._cleared: LRUCache[Domain, tuple[float, int]] = LRUCache(1000)
 
@@ -57,7 +61,7 @@ class DomainChecks:
         for domain in domains_of(node, self._store):
             if len(nodes_in(domain, self._store)) >= BAD_NODES and within_half([domain], self._store):
                 others = [n for n in self._probeable(domain, probe) if not self._known_bad(n)]
-                yield from sorted(others, key=scattered)[: BAD_NODES - 1]
+                yield from sorted(others, key=name_hash)[: BAD_NODES - 1]
 
     def wanted_for_new(
         self,
@@ -66,7 +70,7 @@ class DomainChecks:
         trusted: Collection[Domain | None],
         case_of: Callable[[Domain], Case],
         now: float,
-    ) -> Iterator[Wanted]:
+    ) -> Iterator[RankedProbe]:
         """Check each domain that has enough nodes with one fault. `held` are quarantined already."""
         groups: dict[tuple[Domain, str], list[tuple[Node, Fault]]] = defaultdict(list)
         for node, fault in bad:
@@ -79,7 +83,7 @@ class DomainChecks:
             until, count = self._cleared.get(domain, (0.0, 0))
             if len(members) >= BAD_NODES and domain not in trusted and (now >= until or len(members) > count):
                 due.setdefault(domain, members)
-        self._rounds = {d: sampling for d, sampling in self._rounds.items() if d in due or d in held}
+        self._rounds = {d: sampling for d, sampling in self._rounds.items() if d in due}
         taken = list(held)
         for domain, members in due.items():
             if within_half([*taken, domain], self._store):
@@ -92,7 +96,7 @@ class DomainChecks:
         case_of: Callable[[Domain], Case],
         taken: list[Domain],
         now: float,
-    ) -> Iterator[Wanted]:
+    ) -> Iterator[RankedProbe]:
         suspect, fault = members[0]
         if (probe := probe_named(fault.name, self._store.defaults)) is None:
             return
@@ -101,20 +105,31 @@ class DomainChecks:
             self._rounds[domain] = self._sample(probe, others or [n for n, _ in members], _FIRST_SAMPLE, now)
         sampling = self._rounds[domain]
         pending, result = self._progress(domain, sampling)
-        outside = self._log.controls(
-            probe,
-            suspect,
-            sampling.since,
-            inside=lambda node: node.labels.get(domain.key) == domain.value,
-            known_bad=self._known_bad,
-            pods_since=sampling.since,
-        )
-        if result is Result.PASSED or outside.refusal or (not pending and result is Result.INCONCLUSIVE):
+        outside = Controls(sampling.controls)
+        if not sampling.controls:
+            outside = self._log.controls(
+                probe,
+                suspect,
+                sampling.since,
+                inside=lambda node: node.labels.get(domain.key) == domain.value,
+                known_bad=self._known_bad,
+                pods_since=sampling.since,
+            )
+        # Nodes whose devices are all in use cannot be probed, and are the likeliest to be healthy.
+        last = (self._log.last(probe, name) for name in sampling.nodes)
+        all_failed = all(attempt and attempt.result is Result.FAILED for attempt in last)
+        if result is Result.PASSED or outside.refusal or not (pending or all_failed):
             self._cleared[domain] = (now + LONGEST_WAIT, len(members))
-            self._check_alone(self._rounds.pop(domain))
+            self._check_singly(self._rounds.pop(domain))
         elif pending or not outside.passed:
-            yield from (Wanted(CONTINUING, Request(node, probe, now)) for node in pending)
-            yield from (Wanted(CONTROL, Request(node, probe, now, control=True)) for node in outside.wanted)
+            yield from (RankedProbe(CONTINUING, Request(node, probe, now)) for node in pending)
+            yield from (
+                RankedProbe(CONTROL, Request(node, probe, now, control=True)) for node in outside.wanted
+            )
+        elif not sampling.controls:
+            # As for a node, it must fail again after its controls, or it may have met a brief outage.
+            self._rounds[domain] = sampling._replace(since=now, controls=outside.passed)
+            yield from self._check(domain, members, case_of, taken, now)
         else:
             del self._rounds[domain]
             failing = sorted({*(node.name for node, _ in members), *sampling.nodes})
@@ -131,7 +146,7 @@ class DomainChecks:
             case_of(domain).add_fault(whole, Recheck(now + FIRST_RECHECK), min(f.since for _, f in members))
             taken.append(domain)
 
-    def wanted(self, case: Case, domain: Domain, now: float) -> Iterator[Wanted]:
+    def wanted(self, case: Case, domain: Domain, now: float) -> Iterator[RankedProbe]:
         """Probe a quarantined domain again. One node that keeps passing shows that it is not wholly bad."""
         for name, recheck in list(case.rechecks.items()):
             if (probe := probe_named(name, self._store.defaults)) is None:
@@ -139,14 +154,15 @@ class DomainChecks:
                 continue
             if now < recheck.due_at:
                 continue
-            if domain not in self._rounds:
-                self._rounds[domain] = self._sample(probe, self._probeable(domain, probe), _LATER_SAMPLE, now)
-            sampling = self._rounds[domain]
+            sampling = self._recheck_rounds.get((domain, name))
+            if sampling is None or sampling.since < case.faults[name].since:
+                sampling = self._sample(probe, self._probeable(domain, probe), _LATER_SAMPLE, now)
+                self._recheck_rounds[domain, name] = sampling
             pending, result = self._progress(domain, sampling)
-            yield from (Wanted(RECHECK, Request(node, probe, now)) for node in pending)
+            yield from (RankedProbe(RECHECK, Request(node, probe, now), recheck.due_at) for node in pending)
             if pending:
                 continue
-            del self._rounds[domain]
+            del self._recheck_rounds[domain, name]
             reason = {Result.PASSED: Reason.PROBE_PASSED, Result.FAILED: case.faults[name].reason}
             where = f"on {some(sampling.nodes)}" if sampling.nodes else "no node could be probed"
             case.note_probe(
@@ -161,7 +177,7 @@ class DomainChecks:
             idle = all(may_be_scaled_down(node, self._store) for node in nodes_in(domain, self._store))
             if recheck.record(result, now, relapses=case.incidents.relapses, idle=idle):
                 case.drop_fault(name, RELEASED)
-                self._check_alone(sampling)
+                self._check_singly(sampling)
 
     def _probeable(self, domain: Domain, probe: Probe) -> list[Node]:
         store = self._store
@@ -179,7 +195,7 @@ class DomainChecks:
                 not passed,
                 may_be_scaled_down(node, self._store),
                 last.ended_at if last else 0.0,
-                scattered(node),
+                name_hash(node),
             )
 
         return _Round(probe, tuple(node.name for node in sorted(nodes, key=rank)[:size]), now)
@@ -196,8 +212,8 @@ class DomainChecks:
         found = (result for result in (Result.PASSED, Result.FAILED) if result in results.values())
         return pending, next(found, Result.INCONCLUSIVE)
 
-    def _check_alone(self, sampling: _Round) -> None:
-        self.failed_alone += [
+    def _check_singly(self, sampling: _Round) -> None:
+        self.nodes_to_check_singly += [
             (attempt.request.node.name, sampling.probe)
             for attempt in self._log.since(sampling.probe, sampling.since)
             if attempt.result is Result.FAILED and attempt.request.node.name in sampling.nodes

@@ -51,7 +51,7 @@ def wanted_marks(store: Store, now: float) -> dict[str, Marks]:
         conditions: tuple[str, ...] = ()
         # Replacing a node of a bad zone or pool would not help.
         if settings.node_condition and not any(domain.covers(node) for domain in domains):
-            due = [fault for fault in faults if _needs_repair(fault, record.status, node, store, now)]
+            due = [fault for fault in faults if _needs_repair(fault, record.status, node, store)]
             if due:
                 conditions = (
                     CANNOT_START_PODS if any(f.scope.every_pod for f in due) else CANNOT_PROVIDE_DEVICES,
@@ -60,12 +60,12 @@ def wanted_marks(store: Store, now: float) -> dict[str, Marks]:
     return wanted
 
 
-def _needs_repair(fault: Fault, status: Status, node: Node, store: Store, now: float) -> bool:
-    """Check that the fault is older than `repairAfter`, and that the node has not begun to pass again."""
+def _needs_repair(fault: Fault, status: Status, node: Node, store: Store) -> bool:
+    """Check that the fault was shown again after `repairAfter`, and the node has not begun to pass."""
     runs = (run for run in status.probes if run.name == fault.name and run.result is not Result.INCONCLUSIVE)
     failing = next((run.result is Result.FAILED for run in runs), False)
-    old_enough = now >= fault.since + store.defaults.node_health.repair_after
-    return old_enough and (failing or bool(node.our_conditions))
+    confirmed = fault.confirmed_at >= fault.since + store.defaults.node_health.repair_after
+    return confirmed and (failing or bool(node.our_conditions))
 
 
 def _pool_of(node: Node) -> _Pool:

@@ -22,6 +22,7 @@ from sidestep.model.nodehealth import (
     NodeHealth,
     Override,
     Reason,
+    Result,
     Spec,
     State,
     Status,
@@ -33,7 +34,7 @@ from sidestep.nodehealth.core.case import Accuser, Case, Finding, quarantine_for
 from sidestep.nodehealth.core.controls import ProbeLog, Request
 from sidestep.nodehealth.core.domains import DomainChecks, within_half
 from sidestep.nodehealth.core.incidents import gpus_taken_out
-from sidestep.nodehealth.core.nodes import LAPSED, NodeChecks, Wanted
+from sidestep.nodehealth.core.nodes import LAPSED, RECHECK, NodeChecks, RankedProbe
 from sidestep.nodehealth.core.probes import (
     MAX_AT_ONCE,
     Outcome,
@@ -42,10 +43,13 @@ from sidestep.nodehealth.core.probes import (
     device_probes,
     probe_named,
 )
-from sidestep.nodehealth.core.targets import could_run
+from sidestep.nodehealth.core.targets import could_run, lists_device
 
 # How long the first, second and any later quarantine by users' pods lasts, within a day of the last.
 _HOURS_BY_PODS = (1, 4, 12)
+# Past this many nodes that are accused and not quarantined, accusations of further ones are dropped. The
+# fault is then hardly theirs, and the work of a step and the number of writes stay bounded.
+MAX_OPEN = 300
 
 
 class Change(NamedTuple):
@@ -65,17 +69,21 @@ def quarantine_cap(store: Store) -> int:
 
 
 class Monitor:
-    """One leader's state. It starts from the stored NodeHealths, and probes each quarantined node at once."""
+    """Decides which nodes to probe and to quarantine, for one term of a leader.
+
+    It starts from the stored NodeHealths, and probes each quarantined node at once.
+    """
 
     def __init__(self, store: Store, now: float) -> None:
         # By record name: the nodes and domains that have anything going on.
         self.cases: dict[str, Case] = {}
         self._store = store
+        self._rechecking: set[str] = set()
         self._log = ProbeLog(store)
         self._nodes = NodeChecks(store, self._log, self._known_bad)
         self._domains = DomainChecks(store, self._log, self._known_bad)
         # The cases of the domains that are quarantined.
-        self._held: dict[Domain, Case] = {}
+        self._quarantined_domains: dict[Domain, Case] = {}
         for record in store.node_health:
             node, status = store.nodes.named("", record.name), record.status
             replaced = node and status.node_uid != node.uid
@@ -84,7 +92,7 @@ class Monitor:
                 if node and status.state is State.SUSPECT and not status.faults:
                     probes = (probe_named(run.name, store.defaults) for run in status.probes[:1])
                     self._nodes.accuse(case, node, filter(None, probes), now)
-        self._hold_domains(now)
+        self._choose_domains(now)
 
     def accuse(self, pod: Pod, accusation: Accusation, now: float, *, replayed: bool = False) -> bool:
         """Take a pod's first sign of failure, and return whether that may call for a probe.
@@ -108,10 +116,14 @@ class Monitor:
                 return False
         if (accusation.crashed and not own) or (replayed and pod.finished):
             return False
+        if node.name not in self.cases and len(self.cases) >= MAX_OPEN + len(store.quarantine_records[True]):
+            return False
         case = self._case(node.name, now)
         if case.override(now) is Override.TRUST:
             return False
-        probes = own if accusation.crashed else [*device_probes(pod, store), *own]
+        # A pod with a `nodeName` can ask for a device that does not exist.
+        devices = [probe for probe in device_probes(pod, store) if lists_device(probe, node, store)]
+        probes = own if accusation.crashed else [*devices, *own]
         if not quarantined:
             case.note_failure(pod, accusation.reason, accusation.message, now)
             lost_if = {probe.name for probe in own if in_scope(pod, probe.scope, store)}
@@ -152,7 +164,7 @@ class Monitor:
         if not self.cases or not (node := self._store.nodes.named("", pod.node)):
             return
         for case in self._cases_on(node):
-            self._nodes.hasten(case, lambda fault: in_scope(pod, fault.scope, self._store), now)
+            self._nodes.recheck_now(case, lambda fault: in_scope(pod, fault.scope, self._store), now)
         for probe in device_probes(pod, self._store):
             self._log.pod_started(probe, node.name, now)
             for case in self.cases.values():
@@ -177,7 +189,7 @@ class Monitor:
             self._case(new.name, now)
         if old and (old.boot_id != new.boot_id or (new.ready and not old.ready)):
             for case in self._cases_on(new):
-                self._nodes.hasten(case, lambda fault: True, now)
+                self._nodes.recheck_now(case, lambda fault: True, now)
         if store.defaults.node_health.probe_new_nodes and new.ready and not (old and old.ready):
             self._follow_up(new, [p for p in admin_probes(store.defaults) if p.selects(new)], now)
 
@@ -191,6 +203,11 @@ class Monitor:
             case.spec = new.spec
 
     def probe_ended(self, request: Request, outcome: Outcome, now: float) -> None:
+        if outcome.reason == Reason.PROBE_TIMED_OUT:
+            watched = self._store.outages.elapsed(request.started_at, now)
+            if watched < request.probe.timeout(self._store.defaults) - 1:
+                text = "it ran out of time while the API server was away, or kubelets were reconnecting"
+                outcome = Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, text)
         self._log.ended(request, outcome.result, now)
         case = self.cases.get(request.node.name)
         if case and case.node_uid == request.node.uid and not request.control:
@@ -202,12 +219,17 @@ class Monitor:
         may_probe = not disabled and self._store.paused_until <= now
         for case in self.cases.values():
             self._expire(case, now, disabled=disabled, may_probe=may_probe)
-        wanted = sorted(self._wanted(now), key=lambda item: item.rank) if may_probe else []
-        probes = []
-        for _, request in wanted:
-            if request.node.name not in self._log.running and len(self._log.running) < MAX_AT_ONCE:
-                self._log.running[request.node.name] = request
+        wanted = sorted(self._wanted(now), key=lambda item: (item.rank, item.since)) if may_probe else []
+        probes, running = [], self._log.running
+        self._rechecking.intersection_update(running)
+        for rank, request, _ in wanted:
+            # Probes of hung nodes take a minute each, and must leave room for newly accused nodes.
+            crowded = rank == RECHECK and 2 * len(self._rechecking) >= MAX_AT_ONCE
+            if request.node.name not in running and len(running) < MAX_AT_ONCE and not crowded:
+                running[request.node.name] = request
                 probes.append(request)
+                if rank == RECHECK:
+                    self._rechecking.add(request.node.name)
         return Step(probes, self._update_statuses(now, disabled=disabled))
 
     @property
@@ -246,7 +268,9 @@ class Monitor:
     def _cases_on(self, node: Node) -> Iterator[Case]:
         if case := self.cases.get(node.name):
             yield case
-        yield from (case for d, case in self._held.items() if node.labels.get(d.key) == d.value)
+        yield from (
+            case for d, case in self._quarantined_domains.items() if node.labels.get(d.key) == d.value
+        )
 
     def _quarantine_of(self, pod: Pod, node: Node) -> Case | None:
         """Return the case whose open incident keeps pods like this one off the node."""
@@ -282,8 +306,8 @@ class Monitor:
             elif 0 < fault.expires_at <= now:
                 case.drop_fault(name, Finding(State.HEALTHY, Reason.RELEASED, "Its time has run out."))
 
-    def _wanted(self, now: float) -> list[Wanted]:
-        store, wanted, bad = self._store, list[Wanted](), list[tuple[Node, Fault]]()
+    def _wanted(self, now: float) -> list[RankedProbe]:
+        store, wanted, bad = self._store, list[RankedProbe](), list[tuple[Node, Fault]]()
         for case in list(self.cases.values()):
             if case.spec.domain:
                 wanted += self._domains.wanted(case, case.spec.domain, now)
@@ -292,10 +316,14 @@ class Monitor:
                 bad += [(node, fault) for fault in case.faults.values()]
         trusted = {c.spec.domain for c in self.cases.values() if c.override(now) is Override.TRUST}
         wanted += self._domains.wanted_for_new(
-            bad, self._held, trusted, lambda domain: self._case(domain.record_name, now, domain), now
+            bad,
+            self._quarantined_domains,
+            trusted,
+            lambda domain: self._case(domain.record_name, now, domain),
+            now,
         )
-        self._hold_domains(now)
-        suspects, self._domains.failed_alone = self._domains.failed_alone, []
+        self._choose_domains(now)
+        suspects, self._domains.nodes_to_check_singly = self._domains.nodes_to_check_singly, []
         while self._nodes.new_faults:
             node, probe, failed_controls = self._nodes.new_faults.pop()
             neighbours = (other.name for other in self._domains.neighbours(node, probe))
@@ -307,17 +335,21 @@ class Monitor:
                     wanted += self._nodes.wanted(self.cases[name], node, now)
         return wanted
 
-    def _hold_domains(self, now: float) -> None:
+    def _choose_domains(self, now: float) -> None:
         """Work out which domains are quarantined: the oldest first, as far as half of the nodes."""
-        self._held = {}
+        self._quarantined_domains = {}
         for case in sorted((c for c in self.cases.values() if c.spec.domain), key=_seniority):
             domain = case.spec.domain
             asked = case.faults or case.override(now) is Override.QUARANTINE
-            if domain and asked and (not case.faults or within_half([*self._held, domain], self._store)):
-                self._held[domain] = case
+            if (
+                domain
+                and asked
+                and (not case.faults or within_half([*self._quarantined_domains, domain], self._store))
+            ):
+                self._quarantined_domains[domain] = case
 
     def _update_statuses(self, now: float, *, disabled: bool) -> list[Change]:
-        self._hold_domains(now)
+        self._choose_domains(now)
         changes, room = [], quarantine_cap(self._store)
         for case in sorted(self.cases.values(), key=_seniority):
             node = self._store.nodes.named("", case.name)
@@ -325,9 +357,9 @@ class Monitor:
                 self._finding(case, now) if (node or case.spec.domain) and not disabled else case.finding
             )
             if finding.state is State.QUARANTINED and finding.basis is not Basis.ADMIN:
-                if case.spec.domain and case.spec.domain not in self._held:
+                if case.spec.domain and case.spec.domain not in self._quarantined_domains:
                     finding = _capped(finding, "domains may cover no more than half of the nodes")
-                elif node and not any(node.labels.get(d.key) == d.value for d in self._held):
+                elif node and not any(node.labels.get(d.key) == d.value for d in self._quarantined_domains):
                     if room <= 0:
                         finding = _capped(finding, "nodeHealth.maxQuarantinedPercent is used up")
                     room -= 1

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from sidestep.model.node import Node
 from sidestep.model.nodehealth import BUILT_IN, Fault, ProbeRun, Reason, Result, State
@@ -26,11 +27,13 @@ LAPSED = Finding(
 RELEASED = Finding(State.HEALTHY, Reason.RELEASED, "Its probes pass again.")
 
 
-class Wanted(NamedTuple):
+class RankedProbe(NamedTuple):
     """A probe that a case asks for. Lower ranks go first when there are more than may run at once."""
 
     rank: int
     request: Request
+    # Among those of one rank, the one that has waited longest goes first.
+    since: float = 0.0
 
 
 CONTROL, CONTINUING, RECHECK, NEW = range(4)
@@ -46,63 +49,106 @@ class NodeChecks:
         self._log = log
         self._known_bad = known_bad
         # For a node that was accused and passed: until when it is left alone, and for how long that was.
-        self._rests: LRUCache[str, tuple[float, float]] = LRUCache(10_000)
-        self._holds: LRUCache[tuple[str, str | None], tuple[float, Finding]] = LRUCache(256)
+        self._cooldowns: LRUCache[str, tuple[float, float]] = LRUCache(10_000)
+        self._probe_backoffs: LRUCache[tuple[str, str | None], tuple[float, Finding]] = LRUCache(256)
 
     def accuse(self, case: Case, node: Node, probes: Iterable[Probe], now: float) -> None:
         """Start the built-in check, and after it these others, unless they are under way or have failed."""
         case.accused_at = now
         if BUILT_IN in case.faults:
             return
-        rests_until, _ = self._rests.get(node.uid, (0.0, 0.0))
+        cooldown_ends, _ = self._cooldowns.get(node.uid, (0.0, 0.0))
         for probe in (SANDBOX_PROBE, *probes):
-            if probe.name not in (*case.checks, *case.faults) and len(case.checks) < _MAX_CHECKS:
-                case.checks[probe.name] = Check(probe, rests_until, awaits_sandbox=probe is not SANDBOX_PROBE)
+            if probe.name in case.checks or probe.name in case.faults:
+                continue
+            if len(case.checks) >= _MAX_CHECKS:  # Make way by ending one that has only ever found no room.
+                idle = (
+                    name for name, check in case.checks.items() if check.misses and not check.last_failure
+                )
+                case.checks.pop(next((name for name in idle if name != BUILT_IN), ""), None)
+            if len(case.checks) < _MAX_CHECKS:
+                later = probe is not SANDBOX_PROBE
+                case.checks[probe.name] = Check(probe, cooldown_ends, awaits_sandbox=later, wanted_since=now)
 
-    def wanted(self, case: Case, node: Node, now: float) -> Iterator[Wanted]:
+    def wanted(self, case: Case, node: Node, now: float) -> Iterator[RankedProbe]:
         """Act on what the node's checks have shown so far, and yield the probes that they need next."""
         for name, recheck in list(case.rechecks.items()):
             probe = probe_named(name, self._store.defaults)
             if probe is None or not probe.selects(node):
                 case.drop_fault(name, RELEASED._replace(message=f"The policy no longer runs {name} there."))
-            elif now < recheck.due_at:
-                continue
             elif why_not_probed(node, self._store, even_cordoned=True):
-                recheck.blocked_since = recheck.blocked_since or now
+                if now >= recheck.due_at:
+                    recheck.blocked_since = recheck.blocked_since or now
             else:
-                yield Wanted(RECHECK, Request(node, probe, now))
+                yield from self._confirm(case, recheck, probe, node, now)
+                if now >= recheck.due_at:
+                    yield RankedProbe(RECHECK, Request(node, probe, now), recheck.due_at)
         for check in list(case.checks.values()):
             if not check.awaits_sandbox and now >= check.not_before and check.probe.name in case.checks:
                 yield from self._advance(case, check, node, now)
 
-    def _advance(self, case: Case, check: Check, node: Node, now: float) -> Iterator[Wanted]:
+    def _confirm(
+        self, case: Case, recheck: Recheck, probe: Probe, node: Node, now: float
+    ) -> Iterator[RankedProbe]:
+        """After `repairAfter`, show the fault once more with controls, since a repair tool may act on it."""
+        settings, fault = self._store.defaults.node_health, case.faults[probe.name]
+        due = fault.since + settings.repair_after
+        if (
+            not settings.node_condition
+            or fault.confirmed_at >= due
+            or now < max(due, recheck.confirm_not_before)
+        ):
+            return
+        since = recheck.confirming_since = recheck.confirming_since or now
+        controls, last = self._controls(probe, node, since, since), self._log.last(probe, node.name)
+        yield from (
+            RankedProbe(CONTROL, Request(other, probe, now, control=True)) for other in controls.wanted
+        )
+        if controls.passed and not (last and last.request.started_at >= controls.passed_at):
+            recheck.due_at = min(recheck.due_at, now)
+        elif controls.passed and last and last.result is Result.FAILED:
+            case.faults[probe.name], recheck.confirming_since = replace(fault, confirmed_at=now), 0.0
+        elif controls.passed or controls.refusal:
+            recheck.confirming_since, recheck.confirm_not_before = 0.0, now + recheck.delay
+
+    def _controls(self, probe: Probe, node: Node, since: float, pods_since: float) -> Controls:
+        return self._log.controls(
+            probe,
+            node,
+            since,
+            inside=lambda other: other.name == node.name,
+            known_bad=self._known_bad,
+            pods_since=pods_since,
+        )
+
+    def _advance(self, case: Case, check: Check, node: Node, now: float) -> Iterator[RankedProbe]:
         probe = check.probe
         if why := why_not_probed(node, self._store):
             self._put_off(case, check, Finding(State.SUSPECT, Reason.NOT_PROBED, f"Not probed: {why}."), now)
             check.not_before, check.retry_delay = now, FIRST_REST  # It is probed as soon as it may be.
             return
         if not check.results:
-            held_until, finding = self._holds.get((probe.name, node.labels.get(OS_LABEL)), (0.0, None))
+            held_until, finding = self._probe_backoffs.get(
+                (probe.name, node.labels.get(OS_LABEL)), (0.0, None)
+            )
             if finding and now < held_until:
-                case.finding, check.not_before = finding, held_until
+                if case.finding.reason != finding.reason:
+                    case.finding = finding
+                self._end_if_forgotten(case, now)
                 return
             if case.finding.state is State.HEALTHY and case.finding.reason not in _UNDECIDED:
                 case.finding = Finding(State.SUSPECT, Reason.PROBING, "It is being probed.")
-            yield Wanted(NEW, Request(node, probe, now))
+            yield RankedProbe(NEW, Request(node, probe, now), max(check.wanted_since, check.not_before))
             return
-        controls = self._log.controls(
-            probe,
-            node,
-            check.failing_since,
-            inside=lambda other: other.name == node.name,
-            known_bad=self._known_bad,
-            pods_since=min([check.failing_since, *(accuser.at for accuser in case.accusers.values())]),
+        first_failure = min([check.failing_since, *(accuser.at for accuser in case.accusers.values())])
+        controls = self._controls(probe, node, check.failing_since, first_failure)
+        yield from (
+            RankedProbe(CONTROL, Request(other, probe, now, control=True)) for other in controls.wanted
         )
-        yield from (Wanted(CONTROL, Request(other, probe, now, control=True)) for other in controls.wanted)
         # The node must fail once more after its controls have passed, or a cluster-wide fault that has
         # just ended would be held against it.
         if not check.failed or (controls.passed and check.last_failure_began < controls.passed_at):
-            yield Wanted(CONTINUING, Request(node, probe, now))
+            yield RankedProbe(CONTINUING, Request(node, probe, now))
         elif node.name in self._log.running:
             return
         elif controls.passed:
@@ -139,17 +185,20 @@ class NodeChecks:
             return
         text = f"The probe {name} also fails on {some(controls.failed)}, so no node is blamed."
         finding = Finding(State.HEALTHY, Reason.CONTROLS_FAILED, text)
-        self._holds[name, node.labels.get(OS_LABEL)] = (now + _HOLD, finding)
+        self._probe_backoffs[name, node.labels.get(OS_LABEL)] = (now + _HOLD, finding)
         self._put_off(case, check, finding, now)
 
     def _put_off(self, case: Case, check: Check, finding: Finding, now: float) -> None:
-        """Try the check again later, or end it if nothing has accused the node for a long time."""
         case.finding = finding
         check.retry_later(now)
+        self._end_if_forgotten(case, now)
+
+    def _end_if_forgotten(self, case: Case, now: float) -> None:
+        """End the checks that get nowhere, once nothing has accused the node for a long time."""
         pods = (self._store.pods.get(uid) for uid in case.accusers)
         wanted = now < case.accused_at + FORGET_AFTER or any(pod and pod.waiting for pod in pods)
-        if not wanted and finding.reason != Reason.NO_CONTROLS:
-            case.finding = finding._replace(state=State.HEALTHY)
+        if not wanted and case.finding.reason != Reason.NO_CONTROLS:
+            case.finding = case.finding._replace(state=State.HEALTHY)
             case.checks.clear()
             case.accusers.clear()
 
@@ -172,7 +221,7 @@ class NodeChecks:
             idle = may_be_scaled_down(node, self._store)
             if recheck.record(result, now, relapses=case.incidents.relapses, idle=idle):
                 case.drop_fault(probe.name, RELEASED)
-                self._rests.pop(node.uid, None)
+                self._cooldowns.pop(node.uid, None)
         elif (check := case.checks.get(probe.name)) is None:
             return
         elif result is Result.INCONCLUSIVE:
@@ -183,7 +232,7 @@ class NodeChecks:
             cleared = probe.name != BUILT_IN and not check.last_failure
             finding = Finding(State.HEALTHY if cleared else State.SUSPECT, reason, text)
             if reason == Reason.PROBE_REFUSED:
-                self._holds[probe.name, node.labels.get(OS_LABEL)] = (now + _HOLD, finding)
+                self._probe_backoffs[probe.name, node.labels.get(OS_LABEL)] = (now + _HOLD, finding)
             self._put_off(case, check, finding, now)
         else:
             check.record(outcome, request.started_at, now)
@@ -201,21 +250,21 @@ class NodeChecks:
         if not any(check.last_failure for check in case.checks.values()):
             case.finding = Finding(State.HEALTHY, Reason.PROBE_PASSED, f"The probe {name} passed there.")
         if name == BUILT_IN:
-            until, rest = self._rests.get(node.uid, (0.0, 0.0))
+            until, rest = self._cooldowns.get(node.uid, (0.0, 0.0))
             rest = FIRST_REST if now > until + FORGET_AFTER else min(2 * rest, LONGEST_WAIT)
             if case.accused_by_pod:
-                self._rests[node.uid] = (now + rest, rest)
+                self._cooldowns[node.uid] = (now + rest, rest)
             for check in case.checks.values():
                 check.awaits_sandbox = False
         # A pod that failed while the probe ran may have met a fault that the probe just missed.
         if any(name in accuser.probes for accuser in case.accusers.values()):
             self.accuse(case, node, [request.probe], case.accused_at)
 
-    def hasten(self, case: Case, mended: Callable[[Fault], bool], now: float) -> None:
-        """Probe at once for each fault that a pod has just got past, or that a restart may have mended."""
+    def recheck_now(self, case: Case, may_be_fixed: Callable[[Fault], bool], now: float) -> None:
+        """Probe at once for each fault that a pod has just got past, or that a restart may have fixed."""
         for name, recheck in case.rechecks.items():
-            if mended(case.faults[name]):
-                recheck.hasten(now)
+            if may_be_fixed(case.faults[name]):
+                recheck.recheck_now(now)
 
 
 # These stay on show while the check is tried again, so that the state does not flap.

@@ -29,8 +29,9 @@ class PodObserver:
         self._volumes = VolumeFailures(store)
         # The pods that have accused their node, each with whether a fault of the node would explain it.
         self._accusers: dict[str, bool] = {}
-        # The bound pods in which nothing has started, and that have not been called silent yet.
-        self._waiting: set[str] = set()
+        # The bound pods in which nothing has started, and that have not been called silent yet. Each has
+        # whether it was there before this leader, whose predecessor may have counted it.
+        self._waiting: dict[str, bool] = {}
         # The pods that have started and have not yet succeeded or failed, and the same in order of start.
         self._running: set[str] = set()
         self._starts: deque[tuple[float, str]] = deque()
@@ -50,15 +51,16 @@ class PodObserver:
         if pod is None:
             if old:
                 self._accusers.pop(old.uid, None)
-                for uids in (self._waiting, self._running, self._crashed):
+                self._waiting.pop(old.uid, None)
+                for uids in (self._running, self._crashed):
                     uids.discard(old.uid)
             return False
         if EXCLUSIONS in pod.annotations and not (old and old.annotations == pod.annotations):
             self._monitor.pod_steered(pod, _excluded(pod) - _excluded(old), replayed=replayed)
         if not pod.waiting:
-            self._waiting.discard(pod.uid)
+            self._waiting.pop(pod.uid, None)
         elif not (old and old.waiting):
-            self._waiting.add(pod.uid)
+            self._waiting[pod.uid] = replayed
         # A finished pod is evidence when it finishes, and not for as long as it lies around.
         if old and old.finished:
             return False
@@ -81,9 +83,9 @@ class PodObserver:
             self.replay(now)
         for pod in filter(None, map(store.pods.get, list(self._waiting))):
             if now >= store.outages.deadline(pod.bound_at, store.defaults.stuck_after):
-                self._waiting.discard(pod.uid)
+                replayed = self._waiting.pop(pod.uid)
                 if pod.uid not in self._accusers:
-                    self._accuse(pod, silence_of(pod, store), now)
+                    self._accuse(pod, silence_of(pod, store), now, replayed=replayed)
         for started_at, pod in self._still_running(self._starts, store.defaults.stuck_after, now):
             if pod.ready_since:
                 self._succeeded(pod, now)

@@ -1,5 +1,6 @@
 """Conclusions from all NodeHealth records together: what stands in a quarantine's way, and what can go."""
 
+import enum
 from collections.abc import Collection
 
 from sidestep.evidence.quarantine import describes_present_node
@@ -17,6 +18,15 @@ MAX_WITHOUT_NODE = 2000
 _KEEP_WITHOUT_INCIDENTS = 3600.0
 
 
+class Readiness(enum.StrEnum):
+    """The reasons of the policy's condition, besides the OBSTACLES."""
+
+    READY = "Ready"
+    NODE_HEALTH_MISSING = "NodeHealthMissing"
+    FORBIDDEN = "Forbidden"
+    MARKS_FORBIDDEN = "MarksForbidden"
+
+
 def held_back(store: Store) -> dict[Reason, list[NodeHealth]]:
     """Return, for each obstacle, the records of the nodes and domains that it keeps out of quarantine now."""
     found: dict[Reason, list[NodeHealth]] = {reason: [] for reason in OBSTACLES}
@@ -32,10 +42,10 @@ def readiness(store: Store, *, cannot_store: str = "", cannot_mark: str = "") ->
     """Return the policy's condition that says whether bad nodes can be quarantined, and why not."""
     if NodeHealth in store.unserved:
         text = "The NodeHealth CRD, or the right to watch it, is missing; apply this release's manifests."
-        return condition(CONDITION, False, "NodeHealthMissing", f"{text} {FALLBACK}")
+        return condition(CONDITION, False, Readiness.NODE_HEALTH_MISSING, f"{text} {FALLBACK}")
     if cannot_store:
         return condition(
-            CONDITION, False, "Forbidden", f"NodeHealth cannot be written: {cannot_store}. {FALLBACK}"
+            CONDITION, False, Readiness.FORBIDDEN, f"NodeHealth cannot be written: {cannot_store}. {FALLBACK}"
         )
     for reason, records in held_back(store).items():
         if records:
@@ -44,8 +54,10 @@ def readiness(store: Store, *, cannot_store: str = "", cannot_mark: str = "") ->
             return condition(CONDITION, False, reason, f"{text.rstrip('.')}. {FALLBACK}")
     if cannot_mark:
         text = f"Nodes cannot be tainted or given conditions; grant the node-marks role: {cannot_mark}"
-        return condition(CONDITION, False, "MarksForbidden", text)
-    return condition(CONDITION, True, "Ready", "Nothing is known to stand in the way of a quarantine.")
+        return condition(CONDITION, False, Readiness.MARKS_FORBIDDEN, text)
+    return condition(
+        CONDITION, True, Readiness.READY, "Nothing is known to stand in the way of a quarantine."
+    )
 
 
 def outdated(store: Store, active: Collection[str], now: float) -> list[NodeHealth]:

@@ -190,3 +190,16 @@ def outcome_of(probe: Probe, pod: Pod, events: Iterable[PodEvent]) -> Outcome | 
             )
         return Outcome(Result.FAILED, pod.reason or "Error", pod.message)
     return None
+
+
+def timed_out(probe: Probe, pod: Pod | None, timeout: float) -> Outcome:
+    """Return the outcome of a probe that has shown nothing in its time."""
+    troubles = pod.troubles if pod else ()
+    waiting = next((f": {trouble.reason}: {trouble.message}" for trouble in troubles), "")
+    pull_failed = any(trouble.reason in _IMAGE_ABSENT for trouble in troubles)
+    if pod and not pod.started_at and (pull_failed or (pod.has_sandbox and not troubles)):
+        # A registry that is slow or down would count against just those nodes that lack the image.
+        text = f"its image had not been pulled after {timeout:g} s{waiting}"
+        return Outcome(Result.INCONCLUSIVE, Reason.PROBE_INTERRUPTED, text)
+    what = "it had not exited" if probe.admin else "its sandbox was not up"
+    return Outcome(Result.FAILED, Reason.PROBE_TIMED_OUT, f"{what} after {timeout:g} s{waiting}")

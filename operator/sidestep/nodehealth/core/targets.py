@@ -1,5 +1,6 @@
 """Which nodes may be probed, and which of them could run a given probe."""
 
+from sidestep.model.device_class import DeviceClass
 from sidestep.model.node import Node
 from sidestep.model.store import Store
 from sidestep.nodehealth.core.probes import Probe, admin_probes
@@ -64,6 +65,22 @@ def could_run(probe: Probe, node: Node, store: Store) -> bool:
         and all(node.allocatable.get(name) or has_dra for name in probe.scope.resources)
         and (has_dra or not probe.scope.device_classes)
     )
+
+
+def lists_device(probe: Probe, node: Node, store: Store) -> bool:
+    """Check that the node has, or has lost, the device that a device probe asks for."""
+    if probe.scope.device_classes:
+        return bool(store.slices_by_node[node.name])
+    backed = (
+        name
+        for device_class in store.table(DeviceClass)
+        for name in (
+            device_class.extended_resource,
+            f"deviceclass.resource.kubernetes.io/{device_class.name}",
+        )
+    )
+    resource = probe.scope.resources[0]
+    return resource in node.allocatable or (bool(store.slices_by_node[node.name]) and resource in backed)
 
 
 def may_be_scaled_down(node: Node, store: Store) -> bool:
