@@ -25,7 +25,7 @@ kind: ConfigMap
 metadata: {name: notes}
 data: {since: 2024-13-45, sign: =, 1: on, script: "kind: Job\\n---\\n"}
 ---
-{apiVersion: example.com/v1, kind: Job, metadata: {name: namesake}, spec: {tasks: []}}
+{apiVersion: batch.volcano.sh/v1alpha1, kind: Job, metadata: {name: namesake}, spec: {tasks: []}}
 ---
 """
 ANCHORS = """\

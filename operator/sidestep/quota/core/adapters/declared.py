@@ -50,9 +50,9 @@ def _demand(kind: WorkloadKind, body: Field, defaults: Defaults) -> Demand:
     ):
         return Demand()
     pod_sets = [pod_set for paths in kind.pod_sets for pod_set in _pod_sets(paths, body)]
-    if not pod_sets:
-        # A wrong path must not read as a workload that needs nothing.
-        first = kind.pod_sets[0]
+    first = kind.pod_sets[0]
+    # A wrong path must not read as a workload that needs nothing, but a list that is there and empty does.
+    if not pod_sets and not (first.for_each and body.at(first.for_each).value == []):
         raise body.at(first.for_each or first.template).wrong("a pod template")
     notes: list[str] = []
     labels = {kind.pod_label: body["metadata"]["name"].text()} if kind.pod_label else {}
