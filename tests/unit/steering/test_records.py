@@ -1,3 +1,4 @@
+import pytest
 from msgspec.structs import replace
 
 from sidestep.evidence.failures import Failures
@@ -193,3 +194,12 @@ def test_a_pod_that_crash_loops_on_an_avoided_node_is_said_to_stay_because_it_ha
     assert lines[-1].endswith("Not evicted: something in it has run.")
     scene.step(181)
     assert blocked() == ["None"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "seconds"), [({}, 900), ({"avoidFor": "1m"}, 60), ({"maxAvoidFor": "5m"}, 300)]
+)
+def test_by_default_a_pipeline_tools_record_outlasts_its_wait_before_a_retry(policy, seconds):
+    scene = Scene(**policy)
+    scene.reject("n0", tool_group="airflow/sales/load")
+    assert scene.detour.nodes[0].expires_at - scene.now == pytest.approx(seconds, abs=0.01)

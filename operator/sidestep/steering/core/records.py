@@ -9,7 +9,7 @@ from sidestep.evidence.suspects import is_current
 from sidestep.evidence.types import Evidence
 from sidestep.model.detour import MAX_NODES, Detour, NodeRecord
 from sidestep.model.pod import Pod
-from sidestep.model.policy import Settings, Verdict
+from sidestep.model.policy import DEFAULTS, Settings, Verdict
 from sidestep.steering.core.snapshot import Member, Snapshot
 
 # Seconds after which every replica is taken to have seen a stored record.
@@ -20,6 +20,7 @@ REPLACED_WITHIN = 600.0
 WIDESPREAD = 3
 REMEMBER_REPEATS = 24 * 3600.0
 MAX_COUNTED = 256
+_TOOL_AVOID_FOR = 900.0
 _MAX_PROVEN = 10
 # Where pods fail after starting, a pod must run this many seconds longer than they did to count as healthy.
 _OUTLIVE_BY = 60.0
@@ -114,16 +115,20 @@ def _record_evidence(
         update.counted.append(found)
     if evidence.stuck:
         update.stuck.append(found)
-        duration = _avoid_seconds(record.repeats, settings)
+        duration = _avoid_seconds(record.repeats, settings, pod)
         if record.expires_at - now <= duration / 2:
             record = replace(record, expires_at=round(now + duration, 3))
         update.wake.append(record.expires_at - duration / 2)
     records[pod.node] = record
 
 
-def _avoid_seconds(repeats: int, settings: Settings) -> float:
+def _avoid_seconds(repeats: int, settings: Settings, pod: Pod) -> float:
     """Return `avoidFor`, doubled for each repeat, up to `maxAvoidFor`."""
-    return min(settings.avoid_for * 2.0 ** min(repeats, 30), settings.max_avoid_for)
+    # Airflow waits five minutes before a retry, which the default would not outlast.
+    first = (
+        _TOOL_AVOID_FOR if pod.tool_group and settings.avoid_for == DEFAULTS.avoid_for else settings.avoid_for
+    )
+    return min(first * 2.0 ** min(repeats, 30), settings.max_avoid_for)
 
 
 def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings, now: float) -> NodeRecord:
@@ -145,7 +150,7 @@ def _count(record: NodeRecord, pod: Pod, evidence: Evidence, settings: Settings,
         repeats=repeats,
         since=now if ended or repeat else record.since,
         last_failure_at=now,
-        expires_at=max(record.expires_at, round(now + _avoid_seconds(repeats, settings), 3)),
+        expires_at=max(record.expires_at, round(now + _avoid_seconds(repeats, settings, pod), 3)),
         revision=pod.revision,
         runs_elsewhere=record.runs_elsewhere and not ended and record.revision == pod.revision,
         ran_for_seconds=ran_for if ended else max(ran_for, record.ran_for_seconds),
