@@ -25,7 +25,7 @@ kind: ConfigMap
 metadata: {name: notes}
 data: {since: 2024-13-45, sign: =, 1: on, script: "kind: Job\\n---\\n"}
 ---
-{apiVersion: batch.volcano.sh/v1alpha1, kind: Job, metadata: {name: namesake}, spec: {tasks: []}}
+{apiVersion: example.com/v1, kind: Job, metadata: {name: namesake}, spec: {tasks: []}}
 ---
 """
 ANCHORS = """\
@@ -153,3 +153,10 @@ def test_a_broken_file_is_one_line_even_without_a_cluster():
     result = sidestep("quota", "-f", "-", stdin="kind: Job\n  spec: 1\n")
     assert result.returncode == 1
     assert result.stderr.startswith("sidestep: standard input, line 2: ") and result.stderr.count("\n") == 1
+
+
+def test_a_volcano_job_with_no_tasks_needs_nothing_and_does_not_stop_the_file(tmp_path):
+    submissions, _ = read(tmp_path, OTHERS.replace("example.com/v1", "batch.volcano.sh/v1alpha1") + TEXT)
+    (body,) = submissions["default"].workloads.values()
+    assert not demand_of(body, Defaults()).parts
+    assert len(submissions["ml"].workloads) == 2
