@@ -37,9 +37,10 @@ def main(names):
     for name in names:
         started = time.monotonic()
         with contextlib.redirect_stdout(sys.stderr):
-            found = list(ALL[name].run())
-        print(f"{name} took {time.monotonic() - started:.0f} s", *found, sep="\n  ", file=sys.stderr)
-        rows += found
+            for row in ALL[name].run():
+                print(" ", *row[:4], sep=" | ", flush=True)
+                rows.append(row)
+        print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     print_table(
         ["WORK", "SIDESTEP", "BASELINE", "TARGET", "MET"],

@@ -44,7 +44,8 @@ def review_times(world, namespace, going):
     target = world.kube.get("MutatingWebhookConfiguration", "sidestep")["webhooks"][0]["clientConfig"]
     tls = ssl.create_default_context(cadata=base64.b64decode(target["caBundle"]).decode())
     request = {"uid": "1", "operation": "CREATE", "namespace": namespace, "kind": {"kind": "Pod"}}
-    review = json.dumps({"request": {**request, "object": bodies.pod(0, namespace)}})
+    # Sidestep stops steering where the pods that it has patched never appear, unless they are dry runs.
+    review = json.dumps({"request": {**request, "dryRun": True, "object": bodies.pod(0, namespace)}})
 
     async def call():
         times = []
@@ -122,7 +123,7 @@ def run():
         missed, created, unsteered = world.failed_open(), 0, 0
         playing = pool.submit(play, "routine")
         while not playing.done():
-            pod = world.kube.call("POST", PODS.path(steered), bodies.pod(created, steered))
+            pod = world.kube.call("POST", PODS.path(steered), bodies.pod(created, steered), dryRun="All")
             created, unsteered = created + 1, unsteered + ("affinity" not in pod["spec"])
             time.sleep(0.01)
         missed = max(world.failed_open() - missed, unsteered)
