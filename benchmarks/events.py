@@ -84,7 +84,7 @@ def run():
         def play(name):
             """Returns the number of events, and how many the operator took a second."""
             held = metric(operator, "sidestep_store_objects", resource="pods")
-            rounds = RATE * SECONDS // sizes[name][0]
+            rounds = RATE * SECONDS // sizes[name][0] // (1 if name == "routine" else 2)
             sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds)
             ended = time.monotonic()
             eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + 1)
