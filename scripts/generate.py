@@ -10,9 +10,7 @@ from pathlib import Path
 from scripts import ROOT, dashboard, manifests, reference
 
 # Nothing but generated files lives in these, so any other file there is left over.
-OWNED = ("manifests/base", "manifests/components", "docs/reference")
-# The exceptions, which are written by hand.
-HAND_WRITTEN = {"docs/reference/node-health.md", "docs/reference/quota.md"}
+OWNED = ("manifests/base", "manifests/components")
 
 
 def derived() -> dict[str, str]:
@@ -28,11 +26,11 @@ def derived() -> dict[str, str]:
 
 def differences(files: dict[str, str], root: Path = ROOT) -> dict[str, str]:
     """A diff for each file that is stale, missing or left over."""
-    present = {
-        str(p.relative_to(root)) for folder in OWNED for p in (root / folder).rglob("*") if p.is_file()
-    }
+    owned = [p for folder in OWNED for p in (root / folder).rglob("*") if p.is_file()]
+    marked = [p for p in root.glob("docs/reference/*.md") if reference.MARK in p.read_text()]
+    present = {str(p.relative_to(root)) for p in owned + marked}
     found = {}
-    for name in sorted((present - HAND_WRITTEN) | files.keys()):
+    for name in sorted(present | files.keys()):
         old = (root / name).read_text() if (root / name).exists() else ""
         lines = difflib.unified_diff(
             old.splitlines(), files.get(name, "").splitlines(), name, name, lineterm=""

@@ -89,116 +89,116 @@ spec:
       for: 10m
       labels: {severity: warning}
       annotations: {summary: No Sidestep replica is ready., description: 'Pods start unsteered, but those with a
-          Sidestep scheduling gate wait. Run `sidestep doctor`.'}
+          Sidestep scheduling gate wait. Run `sidestep doctor`.', runbook: docs/runbook.md#sidestepdown}
     - alert: SidestepNoLeader
       expr: sum(sidestep_leader) == 0
       for: 5m
       labels: {severity: warning}
       annotations: {summary: No Sidestep replica holds the Lease., description: 'Nothing is learned, evicted or
-          ungated. The replicas'' logs say why.'}
+          ungated. The replicas'' logs say why.', runbook: docs/runbook.md#sidestepnoleader}
     - alert: SidestepWatchStalled
       expr: sidestep_watches_stalled > 0
       for: 1m
       labels: {severity: warning}
       annotations: {summary: A Sidestep replica has lost sight of the cluster., description: '{{ $labels.instance
-          }} cannot reopen a watch. Its /healthz names the resource.'}
+          }} cannot reopen a watch. Its /healthz names the resource.', runbook: docs/runbook.md#sidestepwatchstalled}
     - alert: SidestepWebhookFailing
       expr: sum by (webhook) (rate(sidestep_webhook_failures_total[10m])) > 0
       for: 15m
       labels: {severity: warning}
       annotations: {summary: A Sidestep webhook keeps failing., description: 'The {{ $labels.webhook }} webhook
-          admits objects unchanged. The log has the cause.'}
+          admits objects unchanged. The log has the cause.', runbook: docs/runbook.md#sidestepwebhookfailing}
     - alert: SidestepWebhookSlow
       expr: histogram_quantile(0.99, sum by (webhook, le) (rate(sidestep_webhook_duration_seconds_bucket[10m])))
         > 1
       for: 15m
       labels: {severity: warning}
       annotations: {summary: A Sidestep webhook is slow., description: 'The {{ $labels.webhook }} webhook holds
-          up over 1% of requests for more than a second.'}
+          up over 1% of requests for more than a second.', runbook: docs/runbook.md#sidestepwebhookslow}
     - alert: SidestepErrors
       expr: sum by (loop) (rate(sidestep_errors_total[10m])) > 0
       for: 30m
       labels: {severity: warning}
       annotations: {summary: Part of Sidestep keeps failing., description: 'The loop {{ $labels.loop }} has logged
-          errors for half an hour.'}
+          errors for half an hour.', runbook: docs/runbook.md#sidesteperrors}
     - alert: SidestepCertificateExpiring
       expr: min(sidestep_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 24 * 3600
       for: 1h
       labels: {severity: warning}
       annotations: {summary: Sidestep's webhook certificate expires within a week., description: 'It should have
-          been replaced by now. Once it expires, the webhooks are skipped.'}
+          been replaced by now. Once it expires, the webhooks are skipped.', runbook: docs/runbook.md#sidestepcertificateexpiring}
     - alert: SidestepPaused
       expr: max(sidestep_paused) == 1
       for: 12h
       labels: {severity: info}
       annotations: {summary: Sidestep has been paused for 12 hours., description: It only observes until `sidestep
-          resume`.}
+          resume`., runbook: docs/runbook.md#sidesteppaused}
     - alert: SidestepNodeQuarantined
       expr: max(sidestep_quarantine_oldest_age_seconds) > 15 * 60
       labels: {severity: warning}
       annotations: {summary: A node has been quarantined for over 15 minutes., description: It is released once
-          it works again. `sidestep nodes` names it and says what is wrong.}
+          it works again. `sidestep nodes` names it and says what is wrong., runbook: docs/runbook.md#sidestepnodequarantined}
     - alert: SidestepDomainQuarantined
       expr: max(sidestep_domains_quarantined) > 0
       for: 2m
       labels: {severity: warning}
       annotations: {summary: A whole zone or pool cannot start pods., description: Replacing its nodes will not
-          help. `sidestep nodes` names it and says what is wrong.}
+          help. `sidestep nodes` names it and says what is wrong., runbook: docs/runbook.md#sidestepdomainquarantined}
     - alert: SidestepQuarantineHeldBack
       expr: max by (reason) (sidestep_nodes_not_quarantined) > 0
       for: 10m
       labels: {severity: warning}
       annotations: {summary: Pods fail on nodes that cannot be quarantined., description: '{{ $value }} node(s)
-          are held back by {{ $labels.reason }}. `sidestep doctor` says what to do.'}
+          are held back by {{ $labels.reason }}. `sidestep doctor` says what to do.', runbook: docs/runbook.md#sidestepquarantineheldback}
     - alert: SidestepNodeHealthNotReady
       expr: min(sidestep_node_health_ready) == 0 unless max(sidestep_nodes_not_quarantined) > 0
       for: 15m
       labels: {severity: warning}
       annotations: {summary: 'Sidestep cannot record quarantines, or cannot mark nodes.', description: A CRD or
-          a right is missing. `sidestep doctor` names it.}
+          a right is missing. `sidestep doctor` names it., runbook: docs/runbook.md#sidestepnodehealthnotready}
     - alert: SidestepQuarantineLosingPods
       expr: sum(increase(sidestep_quarantine_pods_lost_total[5m])) > 0
       for: 15m
       labels: {severity: info}
       annotations: {summary: Pods keep landing on quarantined nodes., description: 'They have not opted in, or the
-          mode is Observe. Opt them in, or set `nodeHealth.taint`.'}
+          mode is Observe. Opt them in, or set `nodeHealth.taint`.', runbook: docs/runbook.md#sidestepquarantinelosingpods}
     - alert: SidestepSuspectNodes
       expr: max(sidestep_nodes_suspect) > 0
       for: 10m
       labels: {severity: warning}
       annotations: {summary: Ready nodes cannot start pods., description: '{{ $value }} node(s) are quarantined,
-          or avoided by several workloads. `sidestep status -A` names them.'}
+          or avoided by several workloads. `sidestep status -A` names them.', runbook: docs/runbook.md#sidestepsuspectnodes}
     - alert: SidestepEvictionBlocked
       expr: max by (reason) (sidestep_workloads_blocked{reason!~"Observe|EvictionDisabled"}) > 0
       for: 1h
       labels: {severity: info}
       annotations: {summary: Stuck pods are not being moved., description: 'Evictions are held back by {{ $labels.reason
-          }}. `sidestep explain` says more.'}
+          }}. `sidestep explain` says more.', runbook: docs/runbook.md#sidestepevictionblocked}
     - alert: SidestepPolicyInvalid
       expr: max(sidestep_policies_invalid) > 0
       for: 5m
       labels: {severity: warning}
       annotations: {summary: A SidestepPolicy has a mistake., description: Its last good settings apply. `sidestep
-          doctor` names the mistake.}
+          doctor` names the mistake., runbook: docs/runbook.md#sidesteppolicyinvalid}
     - alert: SidestepCapacityUnusable
       expr: sum(max by (state) (sidestep_capacity_nodes{state=~"NotReady|Suspect"})) / sum(max by (state) (sidestep_capacity_nodes))
         > 0.2
       for: 15m
       labels: {severity: warning}
       annotations: {summary: Over a fifth of the nodes are NotReady or suspect., description: Their free capacity
-          cannot be used. `sidestep capacity nodes` lists them.}
+          cannot be used. `sidestep capacity nodes` lists them., runbook: docs/runbook.md#sidestepcapacityunusable}
     - alert: SidestepClaimsStuck
       expr: max by (reason) (sidestep_claim_findings{reason!="Idle"}) > 0
       for: 30m
       labels: {severity: warning}
       annotations: {summary: ResourceClaims have faults that are not being repaired., description: '{{ $value }}
-          claim(s) have the finding {{ $labels.reason }}. `sidestep claims -A` says what to do.'}
+          claim(s) have the finding {{ $labels.reason }}. `sidestep claims -A` says what to do.', runbook: docs/runbook.md#sidestepclaimsstuck}
     - alert: SidestepQuotaUnreserved
       expr: sum(rate(sidestep_quota_unreserved_total[10m])) > 0
       for: 15m
       labels: {severity: warning}
       annotations: {summary: Workloads are admitted without reserving their quota., description: 'A QuotaLedger
-          is full or cannot be written, so two workloads may take the same room.'}
+          is full or cannot be written, so two workloads may take the same room.', runbook: docs/runbook.md#sidestepquotaunreserved}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

@@ -138,5 +138,5 @@ def test_siblings_are_indexed_and_the_index_follows_the_policies():
 
 
 def test_the_manual_lists_exactly_the_known_tools():
-    rows = re.findall(r"^\|[^|]+\| `([a-z]+)/[A-Z]", (ROOT / "docs/pipelines.md").read_text(), re.M)
+    rows = re.findall(r"^\|[^|]+\| `([a-z]+)/[A-Z]", (ROOT / "docs/reference/pipelines.md").read_text(), re.M)
     assert set(rows) == TOOL_NAMES

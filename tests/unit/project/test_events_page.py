@@ -35,5 +35,5 @@ def reasons_in_the_code():
 
 
 def test_the_page_lists_exactly_the_reasons_that_are_posted():
-    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs/events.md").read_text(), re.M)
+    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs/reference/events.md").read_text(), re.M)
     assert sorted(listed) == sorted(reasons_in_the_code())

@@ -60,7 +60,7 @@ def test_no_role_has_a_wildcard_and_each_right_is_documented():
         for rule in body.get("rules", ())
     ]
     assert "*" not in str(rules)
-    page = (ROOT / "docs/rbac.md").read_text()
+    page = (ROOT / "docs/reference/rbac.md").read_text()
     assert {name for rule in rules for name in rule["resources"] if f"`{name}`" not in page} == set()
 
 
@@ -94,6 +94,14 @@ def test_the_check_finds_stale_missing_and_leftover_files(tmp_path):
         "manifests/base/leftover",
         "docs/missing",
     }
+
+
+def test_a_reference_page_is_left_over_only_if_it_was_generated(tmp_path):
+    folder = tmp_path / "docs/reference"
+    folder.mkdir(parents=True)
+    shutil.copy(ROOT / "docs/reference/metrics.md", folder / "generated.md")
+    shutil.copy(ROOT / "docs/reference/steering.md", folder / "by-hand.md")
+    assert set(generate.differences({}, tmp_path)) == {"docs/reference/generated.md"}
 
 
 def test_a_described_quota_kind_gets_its_webhook_rule_and_its_right():

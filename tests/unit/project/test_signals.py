@@ -18,6 +18,7 @@ PANELS = [
     for target in panel.get("targets", ())
 ]
 METRICS = declared_metrics()
+RUNBOOK = dict(re.findall(r"(?ms)^### (\w+)\n(.*?)(?=^##|\Z)", (ROOT / "docs/runbook.md").read_text()))
 
 
 def exported():
@@ -42,7 +43,14 @@ def test_a_query_names_only_metrics_and_labels_that_exist(query):
 def test_every_alert_has_a_test_and_an_explanation():
     fired = set(re.findall(r'alertname="(\w+)"', (ROOT / "tests/data/alerts-test.yaml").read_text()))
     assert fired == {alert["alert"] for alert in ALERTS}
-    assert fired == set(re.findall(r"^\| `(Sidestep\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M))
+    assert fired == RUNBOOK.keys()
+
+
+@pytest.mark.parametrize("alert", ALERTS, ids=lambda alert: alert["alert"])
+def test_an_alert_points_at_an_entry_that_says_what_it_means_and_what_to_do(alert):
+    name = alert["alert"]
+    assert alert["annotations"]["runbook"] == f"docs/runbook.md#{name.lower()}"
+    assert re.findall(r"(?m)^- \*\*(\w+):\*\* \S", RUNBOOK[name]) == ["Means", "Run", "Do"]
 
 
 def test_a_json_record_is_one_line_whatever_it_holds():
