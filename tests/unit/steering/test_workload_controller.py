@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from sidestep.kube.client import ApiError
 from sidestep.model import names
 from sidestep.model.containers import Trouble
+from sidestep.model.outages import Outages
 from sidestep.steering.controller import metrics, workloads
 from tests.support.scene import REJECTED
 from tests.unit.steering.rig import Rig
@@ -132,3 +133,27 @@ def test_a_pod_with_no_room_for_our_annotations_stays_and_the_conditions_say_why
     assert {c.reason for c in rig.stored.conditions if c.type != "BackingOff"} == reasons
     assert rig.api.evict.called == (free == 1000)
     assert rig.api.gets.count(pod.name) == 1
+
+
+@pytest.mark.parametrize(("lived", "avoided"), [(1, []), (11, ["n0"])])
+def test_a_deleted_pod_was_silent_only_until_its_deletion_however_late_a_leader_comes(lived, avoided):
+    rig = Rig()
+    pod = rig.pod("n0", taken_up=False)
+    rig.clock.elapsed += lived
+    rig.store.pods.remove(pod.uid)
+    rig.clock.elapsed += 15
+    rig.run_for(5)
+    assert [record.name for detour in rig.store.detours for record in detour.nodes] == avoided
+
+
+@pytest.mark.parametrize(("away", "avoided"), [(False, ["n0"]), (True, [])])
+def test_a_pod_that_went_while_our_watch_was_away_may_have_run_meanwhile(away, avoided):
+    rig = Rig()
+    outages, start = Outages(rig.clock.now), rig.now
+    rig.store.outages = outages
+    outages.on_contact(start - 100, start + 1, trusted_until=start + (4 if away else 1000))
+    pod = rig.stuck("n0")
+    rig.clock.elapsed += 60
+    rig.store.pods.remove(pod.uid)
+    rig.run_for(5)
+    assert [record.name for detour in rig.store.detours for record in detour.nodes] == avoided

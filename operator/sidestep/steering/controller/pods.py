@@ -23,7 +23,7 @@ from sidestep.steering.controller.owner_watches import OwnerWatches
 from sidestep.steering.core import pinned, reasons
 from sidestep.steering.core.cache import DetourCache, Key
 from sidestep.steering.core.gates import Adjustment
-from sidestep.steering.core.prefilter import earliest_sign, held_by_us, patience, suspicion
+from sidestep.steering.core.prefilter import earliest_sign, held_by_us, patience, suspicion, was_stuck
 from sidestep.steering.core.quarantines import changes_steering, might_be_steered
 
 # Seconds between looks. Added to the owner cache's 5 s, a changed annotation takes effect within 10 s.
@@ -86,7 +86,7 @@ class PodController:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if not self._runtime.synced.is_set():
             return
-        if old and old.waiting and (new is None or new.deleted_at) and suspicion(old, self._store):
+        if old and (new is None or new.deleted_at) and was_stuck(old, self._store, self._clock.now()):
             self._failures.add(old, self._clock.now())
             self.queue.add(old.uid)
         if new is None:

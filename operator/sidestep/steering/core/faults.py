@@ -42,6 +42,11 @@ def only_reported(members: Iterable[Member], now: float) -> list[Member]:
     ]
 
 
+def too_soon_to_be_silent(evidence: Evidence, now: float) -> bool:
+    """Check whether the evidence is a silence so short that a healthy kubelet could cause it."""
+    return evidence.rule == rules.SILENT and now < evidence.since + _SLOW_REPORT
+
+
 class _Siblings:
     """How long each revision's living pods needed on other nodes than a given one."""
 
@@ -148,7 +153,7 @@ def _deleted_early(found: Member, snapshot: Snapshot, now: float) -> Member:
         or pod.uid in snapshot.evicted
         or any(owner.deleting for owner in subject.chain)
         or (subject.chain and not subject.chain[0].readable)
-        or (evidence.rule == rules.SILENT and now < evidence.since + _SLOW_REPORT)
+        or too_soon_to_be_silent(evidence, now)
         or sign_of(pod, snapshot.store.events_by_pod[pod.namespace, pod.uid], evidence, subject.settings)
     ):
         evidence = None

@@ -8,6 +8,7 @@ from sidestep.model import names
 from sidestep.model.pod import Pod
 from sidestep.model.policy import DEFAULTS
 from sidestep.model.store import Store
+from sidestep.steering.core.faults import too_soon_to_be_silent
 
 
 def held_by_us(pod: Pod) -> bool:
@@ -25,6 +26,15 @@ def suspicion(pod: Pod, store: Store) -> Evidence | None:
     found = (judge(pod, events, settings) for settings in policies)
     blaming = (e.without(store.outages) for e in found if e and e.blames)
     return min(blaming, key=lambda evidence: evidence.due, default=None)
+
+
+def was_stuck(pod: Pod, store: Store, now: float) -> bool:
+    """Check whether a pod that has just been deleted was stuck until now.
+
+    This cannot wait for the decision, which may come much later. In an outage the pod may have run unseen.
+    """
+    evidence = suspicion(pod, store) if pod.waiting and not store.outages.under_way else None
+    return evidence is not None and not too_soon_to_be_silent(evidence, now)
 
 
 def earliest_sign(pod: Pod, store: Store) -> Evidence | None:
