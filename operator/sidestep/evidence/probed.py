@@ -55,3 +55,14 @@ def probed(pod: Pod, store: Store, overdue: float, *, expected: bool = False) ->
             return Probed.PENDING
         expected = status.reason in (Reason.PROBE_PASSED, Reason.RELEASED, Reason.CLEARED)
     return Probed.PENDING if expected and overdue < _LONGEST_REST else Probed.UNKNOWN
+
+
+def not_singled_out(node: str, store: Store) -> bool:
+    """Check that probes find the node no worse than others: it passes, or its controls fail too.
+
+    A node that is being probed counts as such until there is a result.
+    """
+    record = store.node_health.named("", node)
+    if not (record and probes_enabled(store) and describes_present_node(record, store)):
+        return False
+    return passed_probe(node, store) or record.status.reason in (Reason.PROBING, Reason.CONTROLS_FAILED)

@@ -92,10 +92,12 @@ _HELD_ELSEWHERE = (
     r"|(already|still|currently) (exclusively )?(attached|published|in use|(being )?used)"
     r"|(attached to|published to|in use by|used by) (another|a different)|VolumeInUse"
 )
+# FailedPrecondition is the CSI specification's code for attaching a volume that another node has.
+_ATTACHED_ELSEWHERE = r"(?i)code = FailedPrecondition|is in[ -]use"
 # A call that ran out of time, or a retry that was turned away because the first call is still going on.
 _TIMEOUT = re.compile(
     r"(?i)tim(ed|ing)[ -]out|time-?out|deadline ?exceeded|code = Aborted|operation .{0,300}already exists"
-    r"|in progress|is reserved"
+    r"|in progress|is reserved|(code =|context) cancell?ed"
 )
 
 # For the events of a pod that has no sandbox yet. Events that match none of these say nothing.
@@ -106,6 +108,12 @@ EVENTS = (
         _IGNORE,
         event=_VOLUME,
         message=_HELD_ELSEWHERE,
+    ),
+    _rule(
+        "its volume is still attached elsewhere",
+        _IGNORE,
+        event="FailedAttachVolume",
+        message=_ATTACHED_ELSEWHERE,
     ),
     _rule(OWNERSHIP_CHANGE, _IGNORE, event="VolumePermissionChangeInProgress"),
     _rule(

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sidestep.model.containers import Trouble
 from sidestep.model.detour import dump_detour, parse_detour
 from sidestep.model.nodehealth import NodeHealth, Reason, State
+from sidestep.model.outages import LONGEST_RECOVERY, Outages
 from sidestep.model.record import Ref
 from sidestep.steering.core.explain import explain_workload
 from sidestep.steering.core.faults import weigh
@@ -170,6 +171,12 @@ def test_silence_with_no_sibling_elsewhere_counts_only_if_a_failed_probe_explain
         ("FailedAttachVolume", "Waiting for detach for volume pv"),
         ("FailedAttachVolume", "VolumeInUse: vol-1 is already attached to an instance"),
         ("FailedAttachVolume", "volume attachment is being deleted"),
+        (
+            "FailedAttachVolume",
+            "rpc error: code = FailedPrecondition desc = failed to publish: volume is attached",
+        ),
+        ("FailedAttachVolume", "rpc error: code = Internal desc = The resource 'volume' is in use."),
+        ("FailedAttachVolume", "Invalid volume: status must be available, but it is in-use"),
         ("FailedMount", "rbd image pool/csi-vol-1 is still being used"),
     ],
 )
@@ -266,3 +273,76 @@ def test_weighing_leaves_a_healthy_workload_as_it_is():
     scene = probed_scene(crashes="Enforce")
     scene.running("n0", ready_since=scene.now), scene.running("n1"), scene.pod("n2")
     assert weigh(snapshot := scene.snapshot(), scene.now + 60) == snapshot
+
+
+def fails_wherever_it_goes(scene, fails, moves=12):
+    """Replaces the pod after each eviction, on the node that has gone longest without it. Gives the nodes."""
+    nodes, went = sorted(node.name for node in scene.store.nodes), []
+    while len(went) < moves:
+        went.append(min(nodes, key=went.count))
+        pod = fails(went[-1])
+        plans = (scene.step(20) for _ in range(100))
+        if not any(plan.due(scene.now) for plan in plans):
+            break
+        scene.store.pods.remove(pod.uid)
+    return went
+
+
+def with_an_old_sibling(nodes):
+    scene = probed_scene(nodes)
+    scene.running("full")
+    scene.now += 5000
+    return scene
+
+
+@pytest.mark.parametrize("nodes", [2, 10])
+@pytest.mark.parametrize("shows", ["no sandbox", "no image", "nothing", "failing controls"])
+def test_a_sibling_from_before_a_fault_that_is_everywhere_does_not_keep_evictions_going(shows, nodes):
+    scene = with_an_old_sibling(nodes)
+    for record in list(scene.store.node_health) if shows == "failing controls" else ():
+        status = replace(record.status, reason=Reason.CONTROLS_FAILED, probes=())
+        scene.store.node_health.put(replace(record, status=status))
+    fails = {"no image": lambda node: scene.pod(node, **PULL), "nothing": scene.pod}.get(shows, scene.stuck)
+    assert len(fails_wherever_it_goes(scene, fails)) == 3
+    assert [e.block.reason for e in scene.step(80_000).evictions] == ["RevisionBrake"]
+    scene.running("n1")
+    assert scene.verdicts() == ["evict"]
+
+
+def test_a_pod_is_still_moved_after_two_nodes_that_fail_their_probes():
+    scene = with_an_old_sibling(10)
+    scene.probe("n0", passed=False), scene.probe("n1", passed=False)
+    assert len(fails_wherever_it_goes(scene, scene.stuck)) == 5
+
+
+def test_pods_that_are_stuck_on_three_nodes_at_once_are_moved_if_a_sibling_runs():
+    scene = with_an_old_sibling(10)
+    scene.stuck("n0"), scene.stuck("n1"), scene.stuck("n2")
+    assert scene.verdicts() == ["evict"] * 3
+
+
+def test_failures_of_long_ago_do_not_hold_a_pod_back():
+    scene = with_an_old_sibling(10)
+    fails_wherever_it_goes(scene, scene.stuck, moves=2)
+    scene.step(5000)
+    scene.stuck("n2")
+    assert scene.verdicts() == ["evict"]
+
+
+@pytest.mark.parametrize(
+    "code", ["Canceled desc = grpc: the client connection is closing", "Unknown desc = context canceled"]
+)
+def test_a_call_on_a_big_volume_that_the_kubelet_gave_up_is_a_time_out(code):
+    scene = probed_scene()
+    scene.event(scene.pod("n0", **BIG_VOLUME), "FailedMount", f"rpc error: code = {code}")
+    assert counted(scene, 100_000) == []
+
+
+def test_hung_after_leaves_out_an_outage_that_begins_after_stuck_after():
+    scene = probed_scene()
+    outages = scene.store.outages = Outages(lambda: scene.now)
+    outages.on_contact(scene.now - 100, scene.now + 300, trusted_until=scene.now + 303)
+    outages.on_contact(scene.now + 700, scene.now + 10_000, trusted_until=scene.now + 10_000)
+    scene.running("n1"), scene.pod("n0")
+    assert counted(scene, 900 + 400 + LONGEST_RECOVERY - 1) == []
+    assert counted(scene, 1) == ["n0"]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sidestep.evidence.probed import not_singled_out
 from sidestep.evidence.suspects import is_current
-from sidestep.model.detour import Detour
+from sidestep.model.detour import Detour, NodeRecord
 from sidestep.model.modes import Mode
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Verdict
@@ -342,6 +343,8 @@ def _missed_webhook(pod: Pod, detour: Detour, now: float, closed_at: float | Non
 
 # The brake counts a pod after this many seconds, before `stuckAfter`, to catch a spreading fault early.
 _BRAKE_COUNTS_AFTER = 10.0
+# Failures up to this many seconds before a pod's creation may be those of the pods that it replaces.
+_IN_A_ROW_WITHIN = 3600.0
 
 
 def namespace_brake(members: Iterable[Member], now: float) -> Block | None:
@@ -370,16 +373,50 @@ def namespace_brake(members: Iterable[Member], now: float) -> Block | None:
 
 
 def revision_brake(pod: Pod, detour: Detour, snapshot: Snapshot) -> Block | None:
-    """Block evictions if the revision has failed on three nodes: after starting, or with no start at all."""
+    """Block evictions if the revision has failed on three nodes: once started, in a row, or with no start."""
     own = [r for r in (*detour.nodes, *detour.ended) if r.revision == pod.revision]
     # A pod can carry its fault along, as in its volume, while its siblings are well.
     if pod.started_at and (count := sum(bool(r.ran_for_seconds) for r in own)) >= WIDESPREAD:
         return Block(BlockReason.REVISION_BRAKE, f"its revision has failed after starting on {count} nodes")
     records = [r for r in own if not r.runs_elsewhere]
-    if len(records) < WIDESPREAD or any(
+    if len(records) >= WIDESPREAD and not any(
         m.pod.started_at and m.pod.revision == pod.revision for m in snapshot.members
     ):
-        return None
-    return Block(
-        BlockReason.REVISION_BRAKE, f"its revision has failed on {len(records)} nodes and started on none"
+        return Block(
+            BlockReason.REVISION_BRAKE, f"its revision has failed on {len(records)} nodes and started on none"
+        )
+    if _fails_wherever_it_goes(pod, own, snapshot):
+        return Block(
+            BlockReason.REVISION_BRAKE,
+            "its revision has failed three times in a row on nodes with no fault of their own, "
+            "and no pod of it has started since",
+        )
+    return None
+
+
+def _fails_wherever_it_goes(pod: Pod, own: list[NodeRecord], snapshot: Snapshot) -> bool:
+    """Check whether this is the revision's third failure in a row that no probe lays on its node.
+
+    Siblings that started earlier show nothing then: an image or a share may have gone since, or the pod's own
+    volume may be broken. A second failure on the same node counts, as there may be no third node.
+    """
+    earlier = [
+        r
+        for r in own
+        if r.name != pod.node
+        and r.since <= pod.created_at + 1
+        and r.last_failure_at >= pod.created_at - _IN_A_ROW_WITHIN
+        and not_singled_out(r.name, snapshot.store)
+    ]
+    needed = WIDESPREAD - 1 - any(r.name == pod.node and r.repeats for r in own)
+    if len(earlier) < needed or not not_singled_out(pod.node, snapshot.store):
+        return False
+    last_start = max(
+        (
+            other.started_at
+            for other, _, evidence in snapshot.members
+            if other.revision == pod.revision and not (evidence and evidence.blames)
+        ),
+        default=0.0,
     )
+    return sum(last_start < int(r.last_failure_at) for r in earlier) >= needed
