@@ -6,12 +6,14 @@ from sidestep.claims.controller import metrics
 from sidestep.claims.controller.cases import Cases
 from sidestep.claims.core.findings import REPAIRABLE, Reason
 from sidestep.kube.resources import Resource
+from sidestep.model.outages import LONGEST_RECOVERY, Outages
 from sidestep.model.store import Store
-from tests.support.clock import FakeClock
+from tests.support.clock import START, FakeClock
 from tests.unit.claims.records import GHOST, claim
 
 
-def test_a_finding_is_due_once_it_has_lasted_a_minute():
+def stale_reservation():
+    """Gives the Cases, the Store, the events, and a function that judges the claim at a given second."""
     clock, store, events = FakeClock(), Store(), []
 
     async def no_owners(namespace, ref):
@@ -32,6 +34,22 @@ def test_a_finding_is_due_once_it_has_lasted_a_minute():
         clock.elapsed = seconds
         return clock.run(cases.judge("ns", "gpu"))
 
+    return cases, store, events, after
+
+
+def test_an_outage_does_not_count_towards_the_minute():
+    cases, store, _, after = stale_reservation()
+    store.outages = Outages(lambda: START)
+    store.outages.on_contact(START - 100, START + 10, trusted_until=START + 13)
+    store.outages.on_contact(START + 110, START + 1000, trusted_until=START + 1000)
+    assert not after(0).due
+    assert not after(60 + 100 + LONGEST_RECOVERY - 1).due
+    assert after(60 + 100 + LONGEST_RECOVERY).due
+    cases.close_all()
+
+
+def test_a_finding_is_due_once_it_has_lasted_a_minute():
+    cases, _, events, after = stale_reservation()
     assert not after(0).due
     assert (after(59).again, events) == (1, [])
     assert (after(60).due, events) == ({(Reason.STALE, GHOST)}, ["StaleReservation"])

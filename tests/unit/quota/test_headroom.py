@@ -1,18 +1,24 @@
 """Room, reservations and their ends, on an injected clock."""
 
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sidestep.model.outages import LONGEST_RECOVERY, Outages
 from sidestep.model.quantity import ONE
 from sidestep.model.times import format_time
+from sidestep.quota import reader
 from sidestep.quota.core.change import Change, applied, written
 from sidestep.quota.core.defaults import Defaults
 from sidestep.quota.core.demand import Ownership
 from sidestep.quota.core.headroom import QuotaHeadroom
 from sidestep.quota.core.ledger import MAX_ENTRIES, Ledger, State, ledger_body, parse_ledger
 from sidestep.quota.core.quotas import parse_quota
-from sidestep.quota.core.settle import settle
+from sidestep.quota.core.settle import START_WITHIN, settle
 from sidestep.quota.core.usage import NamespaceUsage
 from sidestep.quota.core.verdict import in_turn, judge, needs_census
 from tests.support import build
@@ -292,3 +298,17 @@ def test_a_file_that_grows_the_pods_by_leaving_a_field_out_is_a_rollout():
     old = stored(web(requests={"cpu": "1"}, limits={"cpu": "2"}))
     [caution] = judge(applied("ml", web(limits={"cpu": "2"}), old), books, NONE, T0).cautions
     assert "may not fit during its rollout" in caution
+
+
+@pytest.mark.parametrize(("late_by", "kept"), [(-1, 1), (0, 0)])
+def test_an_outage_does_not_use_up_a_workloads_time_to_start(late_by, kept, monkeypatch):
+    now = T0 + START_WITHIN + 100 + LONGEST_RECOVERY + late_by
+    outages = Outages(lambda: now)
+    outages.on_contact(T0 - 100, T0 + 10, trusted_until=T0 + 13)
+    outages.on_contact(T0 + 110, now, trusted_until=now + 3)
+    reserved = entry(TRAIN)
+    monkeypatch.setattr(reader, "read_workloads", AsyncMock(return_value={reserved.key: TRAIN}))
+    monkeypatch.setattr(reader, "read_census", AsyncMock(return_value=NamespaceUsage()))
+    client = SimpleNamespace(clock=SimpleNamespace(now=lambda: now))
+    state = reader.QuotaState(Ledger(namespace="ml", name="ledger", entries=(reserved,)), [team()], [])
+    assert len(asyncio.run(reader.read_books(client, state, NONE, outages=outages)).entries) == kept
