@@ -42,11 +42,14 @@ def _restarts(allowed: int, used: int) -> Effect:
 
 def _job_set(spec: Json, status: Json) -> Effect:
     policy = spec.get("failurePolicy") or {}
+    statuses = status.get("replicatedJobsStatus") or ()
     # The pods of a finished Job may be gone, yet a restart would run it again.
-    has_run = any(jobs.get("succeeded") for jobs in status.get("replicatedJobsStatus") or ())
+    has_run = any(jobs.get("succeeded") for jobs in statuses)
     if has_run or any(rule.get("action") == "FailJobSet" for rule in policy.get("rules") or ()):
         return Effect.FAILS_GROUP
-    return _restarts(policy.get("maxRestarts", 0), status.get("restarts", 0))
+    # Restarts of single Jobs, by a RestartJob rule, use up the same limit.
+    single = sum(sum(jobs.get("jobRestartsCountTowardsMax") or ()) for jobs in statuses)
+    return _restarts(policy.get("maxRestarts", 0), status.get("restarts", 0) + single)
 
 
 def _leader_worker_set(spec: Json, status: Json) -> Effect:
@@ -72,13 +75,16 @@ def _ray_cluster(spec: Json, status: Json) -> Effect:
     return Effect.RESTARTS_GROUP if multi_host else Effect.REPLACES_POD
 
 
+# The events that an eviction can raise. `Unknown` follows if the replacement finds no node while others run.
+_VOLCANO_EVENTS = frozenset({"*", "PodEvicted", "PodFailed", "Unknown"})
+
+
 def _volcano_job(spec: Json, status: Json) -> Effect:
     actions = {
         policy["action"]
         for part in (spec, *(spec.get("tasks") or ()))
         for policy in part.get("policies") or ()
-        if "exitCode" in policy
-        or {"*", "PodEvicted", "PodFailed"} & {policy.get("event"), *(policy.get("events") or ())}
+        if "exitCode" in policy or _VOLCANO_EVENTS & {policy.get("event"), *(policy.get("events") or ())}
     } - {"SyncJob"}
     if not actions:
         return Effect.REPLACES_POD

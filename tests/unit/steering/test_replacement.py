@@ -35,6 +35,10 @@ def job_set(restarts, status=None, **policy):
     return owner("JobSet", status, failurePolicy={"maxRestarts": restarts, **policy})
 
 
+def restarted_jobs(*counts):
+    return {"replicatedJobsStatus": [{"jobRestartsCountTowardsMax": each} for each in counts]}
+
+
 def volcano(action, event="PodEvicted", status=None):
     return (owner("Job", status, tasks=[{"policies": [{"events": [event], "action": action}]}]),)
 
@@ -63,6 +67,9 @@ def reason(chain, labels, *, started=None, pod=None, **question):
         ((job(0), job_set(2)), IN_SET, None, NO_RETRY),
         ((job(0), job_set(2, {"restarts": 1})), IN_SET, NO_RETRY, NO_RETRY),
         ((job(0), job_set(9, {"replicatedJobsStatus": [{"succeeded": 1}]})), IN_SET, NO_RETRY, NO_RETRY),
+        ((job(0), job_set(4, restarted_jobs([1, 0], [0, 1]))), IN_SET, None, NO_RETRY),
+        ((job(0), job_set(4, restarted_jobs([1, 1], [0, 1]))), IN_SET, NO_RETRY, NO_RETRY),
+        ((job(0), job_set(4, restarted_jobs([2]) | {"restarts": 1})), IN_SET, NO_RETRY, NO_RETRY),
         ((job(0), job_set(9, rules=[{"action": "FailJobSet"}])), IN_SET, NO_RETRY, NO_RETRY),
         ((job(0, stopped=True), job_set(9)), IN_SET, "JobStopped", "JobStopped"),
         ((owner("PyTorchJob", pytorchReplicaSpecs={"Worker": {}}),), {}, None, None),
@@ -79,6 +86,8 @@ def reason(chain, labels, *, started=None, pod=None, **question):
         (volcano("CompleteJob", "TaskCompleted"), IN_VOLCANO, None, None),
         (volcano("RestartJob"), IN_VOLCANO, None, RESTART),
         (volcano("RestartJob", status={"retryCount": 2}), IN_VOLCANO, FAIL, FAIL),
+        (volcano("RestartJob", "Unknown"), IN_VOLCANO, None, RESTART),
+        (volcano("AbortJob", "Unknown"), IN_VOLCANO, FAIL, FAIL),
         (volcano("AbortJob", "*"), IN_VOLCANO, FAIL, FAIL),
     ],
 )
