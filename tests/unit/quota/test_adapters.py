@@ -198,6 +198,47 @@ def test_a_rollout_takes_its_template_from_the_workload_that_it_refers_to():
         ]
 
 
+@pytest.mark.parametrize(
+    ("scale_down", "running", "revision", "pods"),
+    [
+        ("progressively", 10, None, "1"),
+        ("progressively", 12, "1", "1"),
+        ("progressively", 4, "1", "7"),
+        ("progressively", 0, "1", "10"),
+        # Argo scales the Deployment down only during the first revision.
+        ("progressively", 10, "2", "10"),
+        ("onsuccess", 10, None, "10"),
+        ("never", 10, None, "10"),
+    ],
+)
+def test_a_rollout_that_takes_over_pod_by_pod_is_not_counted_beside_its_deployment(
+    scale_down, running, revision, pods
+):
+    ref = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "scaleDown": scale_down}
+    body = custom("Rollout", "web", replicas=10, workloadRef=ref)
+    body["metadata"]["annotations"] = {"rollout.argoproj.io/revision": revision}
+    assert charged(body, "pods", defaults=defaults_for(body, deployment("web", running, "1"))) == (pods,)
+
+
+@pytest.mark.parametrize(("mode", "job_name", "own"), [(None, "a", 1), (None, "b", 0), ("HTTPMode", "a", 0)])
+def test_a_ray_jobs_submitter_is_its_own_without_labels(mode, job_name, own):
+    """KubeRay 1.6 and earlier label the submitter's Job, but not its pod."""
+    demand = demand_of(with_spec(kinds.ray_job("a", 3), submissionMode=mode), Defaults())
+    usage = NamespaceUsage([pod(f"batch/v1 Job {job_name}")])
+    assert len(usage.own(("RayJob", "a"), demand.ownership, demand.parts)) == own
+
+
+def test_a_ray_job_that_kuberay_found_invalid_needs_nothing():
+    body = kinds.ray_job("a", 3) | {"status": {"jobDeploymentStatus": "ValidationFailed"}}
+    assert charged(body) == ("0", "0")
+
+
+@pytest.mark.parametrize(("options", "cpu"), [({}, "3150m"), ({"resources": {"limits": {"cpu": "1"}}}, "6")])
+def test_rays_history_collector_runs_in_the_head_and_in_every_worker(options, cpu):
+    body = with_spec(ray(replicas=2), historyServerOptions={"collectorOptions": options})
+    assert charged(body) == ("3", cpu)
+
+
 def test_a_volcano_jobs_priority_class_reaches_its_pods():
     parts = demand_of(with_spec(kinds.volcano_job("v", 2), priorityClassName="high"), Defaults()).parts
     assert [part.traits.priority_class for part in parts] == ["high", "high"]

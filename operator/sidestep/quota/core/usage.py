@@ -65,7 +65,9 @@ class NamespaceUsage:
         one_of = {part.role: replace(part, role=LIVE, count=1) for part in demand}
         replica = one_of.get("pod") if ownership.keeps_pods else None
         adopted = [meta["uid"] for meta in self._orphans if _adopts(key, ownership, meta)]
-        pods = self._pods.get(key, {})
+        pods, adapter = self._pods.get(key, {}), find_adapter(key[0])
+        if adapter and adapter.job_role and adapter.job_role in one_of:
+            pods = pods | self._pods.get(("Job", key[1]), {})
         # A Spark executor's controller is its driver.
         children = [uid for name in pods.values() for uid in self._pods.get(("Pod", name), ())]
         first, end = ownership.ordinals

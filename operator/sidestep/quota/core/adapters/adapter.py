@@ -39,6 +39,8 @@ class Adapter:
     child_label: str = ""
     # Given the metadata of a pod that it does not control directly, returns the workload's name, if any.
     workload_of: Callable[[Json], str | None] | None = None
+    # The role of the pods that it runs through a Job of its own name, and that no label ties to it.
+    job_role: str = ""
     # Given its name and a pod that has its labels and no owner, returns whether it would adopt the pod.
     adopts: Callable[[str, Json], bool] = lambda name, pod: False
     # Returns the other object that holds its pod template, if there is one.

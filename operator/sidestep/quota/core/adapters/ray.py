@@ -13,6 +13,8 @@ _MANAGED_BY = ("spec.managedBy", "ray.io/kuberay-operator")
 # The resources that KubeRay gives the containers that it adds.
 _AUTOSCALER = {"limits": {"cpu": "500m", "memory": "512Mi"}}
 _SUBMITTER = {"requests": {"cpu": "500m", "memory": "200Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+_COLLECTOR = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "200m", "memory": "256Mi"}}
+_ENDINGS = ("Complete", "Failed", "ValidationFailed")
 # A RayJob names its cluster after itself, with five characters from Kubernetes' alphabet for random names.
 _CLUSTER_OF_JOB = re.compile(r"(.+)-[bcdfghjklmnpqrstvwxz2456789]{5}")
 # Ray's autoscaler patches these fields of a worker group.
@@ -25,7 +27,7 @@ def _cluster(body: Field, defaults: Defaults) -> Demand:
 
 def _job(body: Field, defaults: Defaults) -> Demand:
     spec = body["spec"]
-    if spec["suspend"].flag() or body["status"]["jobDeploymentStatus"].text() in ("Complete", "Failed"):
+    if spec["suspend"].flag() or body["status"]["jobDeploymentStatus"].text() in _ENDINGS:
         return Demand()
     mode = spec["submissionMode"].text() or "K8sJobMode"
     template = spec["submitterPodTemplate"] or Field({"spec": {"containers": [{"resources": _SUBMITTER}]}})
@@ -44,11 +46,13 @@ def _cluster_demand(
     autoscales, head = spec["enableInTreeAutoscaling"].flag(), spec["headGroupSpec"]["template"]
     if autoscales:
         sidecars = [*sidecars, spec["autoscalerOptions"]["resources"].mapping() or _AUTOSCALER]
-    if containers := [container.value for container in head["spec"]["containers"].each()]:
-        head = with_pod_fields(head, containers=[*containers, *({"resources": r} for r in sidecars)])
-    fixed = [PodSet("head", head, 1), *other_pods]
+    collector = spec["historyServerOptions"]["collectorOptions"]
+    in_all = [collector["resources"].mapping() if collector["resources"] else _COLLECTOR] if collector else []
+    fixed = [PodSet("head", _with_sidecars(head, [*sidecars, *in_all]), 1), *other_pods]
     groups = [group for group in spec["workerGroupSpecs"].each() if not group["suspend"].flag()]
-    now, peak = ([_workers(group, at_most=at_most) for group in groups] for at_most in (False, autoscales))
+    now, peak = (
+        [_workers(group, in_all, at_most=at_most) for group in groups] for at_most in (False, autoscales)
+    )
     notes: list[str] = []
     grows = [workers.pods for workers in peak] != [workers.pods for workers in now]
     return Demand(
@@ -62,12 +66,19 @@ def _cluster_demand(
     )
 
 
-def _workers(group: Field, *, at_most: bool) -> PodSet:
+def _with_sidecars(template: Field, sidecars: Sequence[Json]) -> Field:
+    """Return the pod template with one more container for each of these resources."""
+    if containers := [container.value for container in template["spec"]["containers"].each()]:
+        return with_pod_fields(template, containers=[*containers, *({"resources": r} for r in sidecars)])
+    return template
+
+
+def _workers(group: Field, sidecars: Sequence[Json], *, at_most: bool) -> PodSet:
     """Return a worker group's pods now or, with `at_most`, at its maximum if it has one."""
     least, most = group["minReplicas"].count(), group["maxReplicas"].count(MAX_COUNT)
     replicas = most if at_most and most < MAX_COUNT else max(least, min(group["replicas"].count(), most))
     name = f"{group['groupName'].text()} worker"
-    return PodSet(name, group["template"], replicas * group["numOfHosts"].count(1))
+    return PodSet(name, _with_sidecars(group["template"], sidecars), replicas * group["numOfHosts"].count(1))
 
 
 def _autoscaled(old: Field, new: Field) -> bool:
@@ -114,4 +125,6 @@ JOB = Adapter(
     managed_by=_MANAGED_BY,
     children=("RayCluster", "Job"),
     workload_of=_job_of,
+    # KubeRay 1.6 and earlier put no label on the submitter's pod.
+    job_role="submitter pod",
 )

@@ -23,6 +23,19 @@ def _workload_ref(body: Field) -> Reference | None:
     return Reference(_REFERABLE[kind], "v1", kind, ref["name"].text())
 
 
+def _taken_over(body: Field, source: Field, replicas: int) -> int:
+    """Return how many pods get their room from the Deployment that the Rollout scales down as they start.
+
+    The first pod needs room of its own. Argo does this only during the Rollout's first revision.
+    """
+    ref = body["spec"]["workloadRef"]
+    if ref["kind"].text() != "Deployment" or ref["scaleDown"].text() != "progressively":
+        return 0
+    if body["metadata"]["annotations"]["rollout.argoproj.io/revision"].text() not in ("", "1"):
+        return 0
+    return max(0, min(replicas, source["replicas"].count(1)) - 1)
+
+
 def _demand(body: Field, defaults: Defaults) -> Demand:
     spec = source = body["spec"]
     if reference := _workload_ref(body):
@@ -31,7 +44,9 @@ def _demand(body: Field, defaults: Defaults) -> Demand:
         source = Field(found, (str(reference),))
         source = source if reference.kind == "PodTemplate" else source["spec"]
     replicas, canary, notes = spec["replicas"].count(1), spec["strategy"]["canary"], list[str]()
-    parts = template_parts(source["template"], replicas, defaults, notes)
+    parts = template_parts(
+        source["template"], replicas - _taken_over(body, source, replicas), defaults, notes
+    )
     # These strategies keep the old version at full size until the new one has all its pods.
     doubles = spec["strategy"]["blueGreen"] or (
         canary["trafficRouting"] and not canary["dynamicStableScale"].flag()
