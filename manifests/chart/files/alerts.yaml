@@ -111,7 +111,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Ready nodes cannot start pods.
-          description: "{{ $value }} node(s) are quarantined, or avoided by several workloads. `sidestep status -A` names them."
+          description: "{{ $value }} node(s) are quarantined, or look bad where no probe can tell. `sidestep status -A` names them."
           runbook: docs/runbook.md#sidestepsuspectnodes
       - alert: SidestepEvictionBlocked
         expr: max by (reason) (sidestep_workloads_blocked{reason!~"Observe|EvictionDisabled"}) > 0
