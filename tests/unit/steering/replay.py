@@ -160,7 +160,7 @@ class Replay(Rig):
                 fails = self.fault.hits(request.node.name, None)
                 outcome = Outcome(
                     Result.FAILED if fails else Result.PASSED,
-                    Reason.PROBE_TIMED_OUT if hangs else "Scripted",
+                    Reason.PROBE_TIMED_OUT if fails and hangs else "Scripted",
                     "",
                 )
                 self.clock.call_later(
