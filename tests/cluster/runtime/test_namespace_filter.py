@@ -7,6 +7,7 @@ from tests.support.steering import GATE, LIKES_N0, running
 
 
 @pytest.mark.parametrize("flag", ["--watch-namespace", "--ignore-namespace"])
+@pytest.mark.usefixtures("no_node_health")
 def test_only_watched_namespaces_are_seen_and_acted_in(world, kube, flag):
     world.nodes(2, n0="reject")
     other, third = world.add_namespace(), world.add_namespace()

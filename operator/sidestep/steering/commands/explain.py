@@ -48,7 +48,7 @@ async def command(
     if is_node:
         explanation = await _node(ref, reader, client.clock, fields)
     else:
-        explanation, chain = await _pod_or_workload(ref, reader, client.clock, fields=fields)
+        explanation, chain = await explain_pod_or_workload(ref, reader, client.clock, fields=fields)
         if unread := await unreadable_owner(client, operator_namespace, namespace, chain):
             notes.append(f"{unread}.")
     if reader.unread:
@@ -65,7 +65,7 @@ async def _node(ref: Ref, reader: WorkloadReader, clock: Clock, fields: Json) ->
     return explain_node(ref.name, reader.store, clock.now())
 
 
-async def _pod_or_workload(
+async def explain_pod_or_workload(
     ref: Ref, reader: WorkloadReader, clock: Clock, *, fields: Json | None = None
 ) -> tuple[Explanation, Chain]:
     """Return the explanation, and the owners of the pod that it is about. Fill `fields` for scripts."""

@@ -10,7 +10,7 @@ from sidestep.model.names import WORKLOAD_GROUP
 from sidestep.model.node import Node
 from sidestep.model.pod import Pod
 from sidestep.model.policy import Policy
-from sidestep.steering.commands.explain import _pod_or_workload as explanation_of
+from sidestep.steering.commands.explain import explain_pod_or_workload as explanation_of
 from sidestep.steering.commands.targets import find_target
 from sidestep.steering.core.explain import Explanation, mode_now
 from sidestep.steering.core.snapshot import Member
