@@ -136,7 +136,7 @@ spec:
                         additionalProperties: {type: string}
                 suspectNodes:
                   type: array
-                  description: Nodes that several workloads avoid while running elsewhere; the 50 most avoided.
+                  description: "Nodes that are quarantined, or that workloads fail on and no probe can clear; the 50 with the most such workloads."
                   items:
                     type: object
                     description: One suspect node.

@@ -88,7 +88,7 @@ spec:
                   description: The share of eligible nodes that a pod may be required to avoid, until a pod of its revision has started. One may always be avoided, and one always stays.
                 eviction:
                   type: object
-                  description: Replacing pods in which nothing has run.
+                  description: "Replacing pods in which nothing has run and, with crashes: Enforce, those that crash on one node only."
                   default: {}
                   properties:
                     enabled: {type: boolean, default: true, description: Whether Sidestep may evict.}

@@ -150,7 +150,8 @@ spec:
                       additionalProperties: {type: string}
               suspectNodes:
                 type: array
-                description: Nodes that several workloads avoid while running elsewhere; the 50 most avoided.
+                description: Nodes that are quarantined, or that workloads fail on and no probe can clear; the 50
+                  with the most such workloads.
                 items:
                   type: object
                   description: One suspect node.
@@ -933,7 +934,8 @@ spec:
                   One may always be avoided, and one always stays.'}
               eviction:
                 type: object
-                description: Replacing pods in which nothing has run.
+                description: 'Replacing pods in which nothing has run and, with crashes: Enforce, those that crash
+                  on one node only.'
                 default: {}
                 properties:
                   enabled: {type: boolean, default: true, description: Whether Sidestep may evict.}

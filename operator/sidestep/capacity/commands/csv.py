@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from sidestep.capacity.core.hardware import rank
 from sidestep.capacity.core.summary import amounts
+from sidestep.cli.spreadsheet import as_text
 from sidestep.model.quantity import ONE
-from sidestep.model.record import Json, printable
+from sidestep.model.record import Json
 
 
 def print_summary_csv(summary: Json) -> None:
@@ -53,11 +54,7 @@ def _text(value: str | list[str] | dict[str, str]) -> str:
     """Format a cell so that a spreadsheet does not run it as a formula. An image's name can be anything."""
     if isinstance(value, dict):
         value = [f"{key}={item}" for key, item in sorted(value.items())]
-    text = printable(value if isinstance(value, str) else ",".join(value))
-    # Some locales split cells at semicolons, and a formula could start after one.
-    return ";".join(
-        f"'{part}" if part.lstrip(' "').startswith(tuple("=+-@")) else part for part in text.split(";")
-    )
+    return as_text(value if isinstance(value, str) else ",".join(value))
 
 
 def _number(amount: int) -> str:
