@@ -23,7 +23,7 @@ from sidestep.model.tools import display_name
 
 
 class Ledger:
-    """Holds the pods lost and steered by time, and each detour's counts. The Recorder decides who is counted."""
+    """Holds the counts of pods by time and by detour. The Recorder decides which pods go into them."""
 
     def __init__(self, stored: Status) -> None:
         self._counts = {counts.at: counts for counts in stored.counts}
