@@ -72,13 +72,16 @@ class HistoryController:
         return max(_COALESCE, size / _BYTES_PER_SECOND) if size else _TICK
 
     async def _save(self) -> int:
-        """Write the history if its figures have changed, and return the number of bytes written."""
+        """Write the history if a figure or a Detour's count has changed, and return the bytes written."""
         recorder, writer = self._recorder, self._runtime.writer
         if not (recorder and recorder.changed):
             return 0
         status = recorder.status(self._clock.now())
         body, stored = dump_history(status), self._table.named("", NAME)
-        if _figures(parse_history(body).status) == _figures(self._written):
+        # Which quarantine has counted a Detour's pod cannot be worked out again once the pod is deleted.
+        known = self._written.checkpoint.failures
+        judged = any(count > known.get(key, 0) for key, count in status.checkpoint.failures.items())
+        if not judged and _figures(parse_history(body).status) == _figures(self._written):
             return 0
         try:
             if stored is None:

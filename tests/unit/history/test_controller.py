@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from sidestep.history.controller import HistoryController
-from sidestep.history.core.stored import IncidentHistory
+from sidestep.history.core.stored import IncidentHistory, parse_history
 from sidestep.kube.client import ApiError
+from sidestep.model.nodehealth import Scope
 from tests.support.clock import FakeClock
 from tests.support.history import Cluster
 
@@ -81,5 +82,20 @@ def test_a_failed_write_is_made_again_and_none_is_tried_without_the_crd():
         cluster.store.unserved.clear()
         await clock.sleep(30)
         assert writes.lost() == 2
+
+    run(scenario)
+
+
+def test_a_new_leader_does_not_count_a_deleted_pod_that_a_device_quarantine_has_counted():
+    async def scenario(cluster, writes, clock):
+        cluster.quarantine(scope=Scope(resources=("a.com/gpu",)), pods_lost=1)
+        await clock.sleep(30)
+        stuck = cluster.rejected(phase="Pending", reason="", requests={"a.com/gpu": 1})
+        cluster.detour(stuck)
+        await clock.sleep(30)
+        cluster.store.pods.remove(stuck.uid)
+        cluster.stored = parse_history({"metadata": {"name": "cluster"}, "status": writes.sent[-1]}).status
+        cluster.now = clock.now()
+        assert cluster.lead().report().totals.pods_lost == 1
 
     run(scenario)

@@ -3,10 +3,15 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sidestep.history.core.stored import MAX_DETOURS, MAX_UNDECIDED
+from sidestep.model.containers import Trouble
 from sidestep.model.modes import Mode
-from sidestep.model.nodehealth import Domain, Fault, NodeHealth, Scope
+from sidestep.model.nodehealth import BUILT_IN, Basis, Domain, Fault, NodeHealth, Scope
+from sidestep.model.policy import parse_policy
+from sidestep.nodehealth.core.accusations import accusation_of
+from sidestep.nodehealth.core.monitor import Monitor
 from tests.support.history import Cluster
 
 GPU = "nvidia.com/gpu"
@@ -98,6 +103,74 @@ def test_a_crash_belongs_to_a_quarantine_that_explains_it(cluster, fault):
     cluster.quarantine(faults=(fault,), pods_lost=1)
     cluster.detour(cluster.rejected(reason="", started_at=cluster.now))
     assert lost_by_kind(cluster.report()) == [("Quarantine", 1)]
+
+
+def set_policy(cluster, **spec):
+    cluster.store.policies.put(parse_policy({"metadata": {"name": "default", "uid": "p"}, "spec": spec}))
+
+
+def store_decisions(cluster, monitor):
+    for case, _ in monitor.step(cluster.now).changes:
+        cluster.store.node_health.put(NodeHealth(uid=case.name, name=case.name, status=case.status))
+
+
+def test_the_crashes_that_lead_to_a_quarantine_belong_to_it(cluster):
+    set_policy(cluster, crashes="Enforce")
+    monitor, crashed = (
+        Monitor(cluster.store, cluster.now),
+        cluster.rejected(reason="", started_at=cluster.now),
+    )
+    cluster.detour(crashed)
+    cluster.now += 30
+    fault = Fault(name="crashes", basis=Basis.PODS, reason="PodsCrash")
+    monitor.add_fault("n0", fault, [crashed], crashed.created_at, cluster.now)
+    store_decisions(cluster, monitor)
+    assert lost_by_kind(cluster.report()) == [("Quarantine", 1)]
+
+
+@pytest.mark.parametrize(
+    "probe, rows", [("probe:dns", {"Quarantine": 1, "Detour": 1}), (BUILT_IN, {"Quarantine": 0, "Detour": 2})]
+)
+def test_a_pod_blamed_by_comparison_belongs_only_to_the_admins_probe_that_it_started(cluster, probe, rows):
+    template = {"spec": {"containers": [{"name": "c", "image": "dns"}]}}
+    set_policy(cluster, nodeHealth={"probes": [{"name": "dns", "template": template}]})
+    monitor = Monitor(cluster.store, cluster.now)
+
+    def cannot_pull(workload):
+        trouble = Trouble(container="c", reason="ErrImagePull", message="i/o timeout", at=cluster.now)
+        pod = cluster.rejected(workload=workload, phase="Pending", reason="", troubles=(trouble,))
+        accusation = accusation_of(pod, cluster.store)
+        assert not accusation.by_node_fault
+        monitor.accuse(pod, accusation, cluster.now)
+        cluster.detour(pod)
+
+    cannot_pull("before")
+    cluster.save()
+    cluster.lead().now += 5
+    monitor.cases["n0"].add_fault(Fault(name=probe, since=cluster.now), None, cluster.now)
+    store_decisions(cluster, monitor)
+    cannot_pull("after")
+    store_decisions(cluster, monitor)
+    assert dict(lost_by_kind(cluster.report())) == rows
+
+
+@pytest.mark.parametrize("began, later", [(Mode.ENFORCE, Mode.OBSERVE), (Mode.OBSERVE, Mode.ENFORCE)])
+def test_a_pod_is_avoidable_once_if_the_mode_changes_during_a_quarantine(cluster, began, later):
+    cluster.store.mode = began
+    cluster.quarantine(mode=str(began), pods_lost=1)
+    cluster.detour(cluster.rejected(), mode="Observe")
+    cluster.store.mode = later
+    cluster.detour(cluster.rejected(), mode="Observe")
+    cluster.quarantine(pods_lost=2, pods_lost_after=1)
+    assert (cluster.report().totals.pods_lost, cluster.report().totals.pods_avoidable) == (2, 1)
+
+
+def test_a_burst_is_counted_whole_while_the_record_still_lists_older_stuck_pods(cluster):
+    stuck = cluster.detour(*(cluster.rejected(phase="Pending", reason="") for _ in range(3)))
+    (record,), burst = stuck.nodes, [cluster.rejected().uid[:8] for _ in range(20)]
+    record = replace(record, failures=23, counted=(*record.counted, *burst[-8:]))
+    cluster.store.detours.put(replace(stuck, nodes=(record,)))
+    assert lost_by_kind(cluster.report()) == [("Detour", 23)]
 
 
 def test_a_stuck_pod_is_not_counted_again_after_its_detour_is_cleared(cluster):

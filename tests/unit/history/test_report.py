@@ -93,3 +93,28 @@ def test_users_text_stays_text_in_every_format(cluster, capsys):
     assert r"<td>=1+1;@x|&lt;b&gt;[a](http://b)*c*\x1b[31m d</td>" in html
     formats.print_tables(report, wide=False)
     assert r"*c*\x1b[31m d" in capsys.readouterr().out
+
+
+def test_a_row_counts_the_same_pods_wherever_the_window_cuts_it(cluster):
+    first = cluster.rejected()
+    cluster.detour(first)
+    cluster.steered("n0"), cluster.steered("n0")
+    cluster.save()
+    cluster.now += 5
+    cluster.quarantine(first_failure=first.created_at, pods_lost=1, pods_steered=3)
+    cluster.now += 5 * HOUR
+    for window in (DAY, HOUR):
+        assert [(row.kind, row.pods_steered) for row in cluster.report(window).incidents] == [
+            ("Quarantine", 5)
+        ]
+
+
+def test_a_detour_that_is_part_of_an_earlier_quarantine_is_no_incident_of_its_own(cluster):
+    first = cluster.rejected()
+    cluster.detour(first)
+    cluster.steered("n0")
+    cluster.save()
+    cluster.now += 1
+    cluster.quarantine(first_failure=first.created_at, pods_lost=1, until=cluster.now + 10)
+    cluster.now += 160
+    assert cluster.report(60).incidents == ()

@@ -182,12 +182,12 @@ class Recorder:
                 return False
         elif health.name != loss.node:
             return False
-        # Crashes count under an admin's probe that fails, and from the beginning of a quarantine for crashes.
-        if loss.crashed and not any(
-            fault.name.startswith("probe:")
-            or (fault.reason == Reason.PODS_CRASH and incident.since <= loss.at)
-            for fault in health.status.faults
-        ):
+        faults = health.status.faults
+        by_admins_probe = any(fault.name.startswith("probe:") for fault in faults)
+        if loss.crashed and not (by_admins_probe or any(f.reason == Reason.PODS_CRASH for f in faults)):
+            return False
+        # An admin's probe that fails counts all the pods that led to it, whatever they failed of.
+        if loss.compared and not (by_admins_probe and loss.since <= incident.since):
             return False
         scope = incident.scope
         closed = {*scope.resources, *scope.device_classes, *scope.csi_drivers}
@@ -199,9 +199,10 @@ class Recorder:
 
     def detour_changed(self, old: Detour | None, new: Detour | None, now: float) -> None:
         records = (*new.nodes, *new.ended) if new else ()
+        before = {r.name: r.counted for r in (*old.nodes, *old.ended)} if old else {}
         if old:
             self.changed = True
-            for name in {r.name for r in (*old.nodes, *old.ended)} - {r.name for r in records}:
+            for name in before.keys() - {r.name for r in records}:
                 self._failures.pop(_key(old.uid, name), None)
         for record in records:
             assert new
@@ -210,16 +211,17 @@ class Recorder:
             self._failures[key] = record.failures
             if added > 0:
                 self.changed = True
-                for pod in self._newly_lost(record, added):
+                for pod in self._newly_lost(record, added, before.get(record.name, ())):
                     self._count_loss(pod, new, record, now)
 
-    def _newly_lost(self, record: NodeRecord, added: int) -> list[Pod | None]:
+    def _newly_lost(self, record: NodeRecord, added: int, before: tuple[str, ...]) -> list[Pod | None]:
         """Return the pods behind a record's newest failures, with None for each that is no longer known.
 
         A record lists only its last few finished pods, so the others are looked for among their siblings.
+        It may still list stuck pods from `before`.
         """
         running = {_short(pod): pod for pod in self._store.pods_on_node[record.name]}
-        listed = record.counted[-added:]
+        listed = [uid for uid in record.counted[-added:] if uid not in before]
         pods = [self._failed.get(uid) or running.get(uid) for uid in listed if uid not in self._lost]
         self._lost.update(dict.fromkeys(listed, True))
         if missing := added - len(listed):
@@ -247,16 +249,18 @@ class Recorder:
                 uses=self._uses(pod),
             )
             evidence = judge(pod, self._store.events_by_pod[pod.namespace, pod.uid], self._store.defaults)
-            loss = replace(loss, crashed=bool(pod.started_at) and not evidence)
-        # A quarantine counts no pod that the cluster's rules blame on its node only by comparison.
-        if not (pod and evidence) or evidence.verdict is Verdict.AVOID:
+            compared = evidence is not None and evidence.verdict is not Verdict.AVOID
+            loss = replace(loss, crashed=bool(pod.started_at) and not evidence, compared=compared)
+        if not loss.compared or self._store.defaults.node_health.probes:
+            mode = quarantine_mode(self._store, now)
             for health in self._records_of(record.name):
                 for incident in health.status.incidents:
                     if self._covers(health, incident, loss):
-                        missed = loss.created_at <= incident.since or incident.mode != _OBSERVE
+                        observed = (incident.mode if incident.until else str(mode)) == _OBSERVE
+                        missed = loss.created_at <= incident.since or not observed
                         self._ledger.add(Counts(at=at, pods_avoidable=loss.avoidable and missed))
                         return
-            if NodeHealth not in self._store.unserved and quarantine_mode(self._store, now) > Mode.DISABLED:
+            if NodeHealth not in self._store.unserved and mode > Mode.DISABLED:
                 self._undecided.append(loss)
         self._ledger.add_loss(loss, detour, record)
 

@@ -121,16 +121,14 @@ def build_report(store: Store, window: float, now: float) -> Report:
     start = start_of(now - min(window, KEPT_FOR), step)
     record = store.table(IncidentHistory).named("", NAME)
     history = record.status if record else Status()
-    quarantines = [
-        (health, incident)
-        for health in store.node_health
-        for incident in health.status.incidents
-        if not 0 < incident.until < start
-    ]
+    quarantines = [(health, incident) for health in store.node_health for incident in health.status.incidents]
     rows = [_quarantine_row(health, incident, start, now) for health, incident in quarantines]
-    rows = _with_detours(rows, [incident for incident in history.detours if incident.until >= start], now)
+    # The window is applied last, since it may hold a quarantine and not the detour that is part of its row.
+    rows = [row for row in _with_detours(rows, history.detours, now) if not 0 < row.until < start]
     rows.sort(key=lambda row: (-row.since, row.node, row.namespace))
-    counts = [c for c in history.counts if c.at >= start] if record else [_whole(i) for _, i in quarantines]
+    counts = [c for c in history.counts if c.at >= start]
+    if not record:
+        counts = [_whole(incident) for _, incident in quarantines if not 0 < incident.until < start]
     width = next(w for w in _PERIODS if w >= step and (now - start) / w <= _MOST_PERIODS)
     periods = _periods(counts, start, now, width)
     return Report(
@@ -183,7 +181,7 @@ def _quarantine_row(health: NodeHealth, incident: Incident, start: float, now: f
     )
 
 
-def _with_detours(quarantines: list[Row], detours: list[DetourIncident], now: float) -> list[Row]:
+def _with_detours(quarantines: list[Row], detours: tuple[DetourIncident, ...], now: float) -> list[Row]:
     """Add a row for each detour. One whose lost pods its node's quarantine counts is part of that row."""
     rows = list(quarantines)
     by_node: dict[str, list[int]] = {}

@@ -72,6 +72,8 @@ class Loss(_Part, frozen=True, kw_only=True):
     avoidable: bool = False
     # Its program ran and failed, which only its workload's own rules hold against the node.
     crashed: bool = False
+    # It is held against the node only because its revision runs elsewhere, as with a failed image pull.
+    compared: bool = False
     # Its extended resources, DeviceClasses and CSI drivers, to compare with a quarantine's scope.
     uses: tuple[str, ...] = ()
 
