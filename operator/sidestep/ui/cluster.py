@@ -9,18 +9,17 @@ from cachetools import LRUCache
 
 from sidestep.capacity.core.tally import Tally
 from sidestep.cli.notes import operator_notes
-from sidestep.evidence.quarantine import quarantine_mode
 from sidestep.history.reader import HISTORY
 from sidestep.kube import resources, sources
 from sidestep.kube.client import Client
 from sidestep.kube.discovery import server_version
 from sidestep.kube.owners import Owners
 from sidestep.model.errors import SidestepError
-from sidestep.model.modes import Mode
 from sidestep.model.names import GROUP
 from sidestep.model.namespace import Namespace
 from sidestep.model.record import Record
 from sidestep.model.store import Store
+from sidestep.nodehealth.commands.notes import mode_notes
 from sidestep.ui.watch import Access, Watch
 
 T = TypeVar("T")
@@ -63,6 +62,7 @@ class LiveCluster:
             while True:
                 with contextlib.suppress(SidestepError):  # The watches report a lost API server.
                     await self._read_own_namespace()
+                with contextlib.suppress(SidestepError):
                     await self._read_operator()
                 await self.client.clock.sleep(_OPERATOR_EVERY)
 
@@ -113,10 +113,5 @@ class LiveCluster:
         if rights:
             yield " ".join(rights)
         yield from self._operator_notes
-        if (
-            not (missing or self._operator_notes)
-            and (mode := quarantine_mode(self.store, now)) < Mode.ENFORCE
-        ):
-            ceiling, source = self.store.ceiling(now)
-            cause = source if ceiling is mode else "nodeHealth.mode in the policy default"
-            yield f"Node health is in the mode {mode}, because of {cause}, so no quarantine steers pods."
+        if not (missing or self._operator_notes):
+            yield from mode_notes(self.store, now)

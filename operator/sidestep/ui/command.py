@@ -4,7 +4,7 @@ import asyncio
 
 import click
 
-from sidestep.cli import options
+from sidestep.cli import completion, options
 from sidestep.cli.output import say
 from sidestep.kube.client import Client
 
@@ -18,6 +18,7 @@ from sidestep.kube.client import Client
     "--namespace",
     callback=options.dns_label,
     metavar="NAME",
+    shell_complete=completion.namespaces,
     help="What to show if you may not see all namespaces, instead of the context's namespace.",
 )
 @options.own_namespace("--operator-namespace")

@@ -14,9 +14,14 @@ async def effect_notes(client: Client, own_namespace: str, store: Store) -> list
     """Read the policy, the pause and the operator's mode into the Store, and return what limits them."""
     with contextlib.suppress(ApiError):
         await sources.fill(client, store, [sources.POLICIES])
-    notes, now = await operator_notes(client, own_namespace, store), client.clock.now()
-    if (mode := quarantine_mode(store, now)) is not Mode.ENFORCE:
-        ceiling, source = store.ceiling(now)
-        cause = source if ceiling is mode else "nodeHealth.mode in the policy default"
-        notes.append(f"Node health is in the mode {mode}, because of {cause}, so no quarantine steers pods.")
-    return notes
+    notes = await operator_notes(client, own_namespace, store)
+    return [*notes, *mode_notes(store, client.clock.now())]
+
+
+def mode_notes(store: Store, now: float) -> list[str]:
+    """Return a note on the mode of node health and its cause, unless it is Enforce."""
+    if (mode := quarantine_mode(store, now)) is Mode.ENFORCE:
+        return []
+    ceiling, source = store.ceiling(now)
+    cause = source if ceiling is mode else "nodeHealth.mode in the policy default"
+    return [f"Node health is in the mode {mode}, because of {cause}, so no quarantine steers pods."]

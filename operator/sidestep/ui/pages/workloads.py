@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sidestep.kube.owners import ANY_AGE
+from sidestep.kube.resources import PODS
 from sidestep.kube.sources import Source
 from sidestep.model.detour import GROUP_KIND, Detour
 from sidestep.model.errors import SidestepError
@@ -103,6 +104,8 @@ class _LiveReader(WorkloadReader):
         self.unread = [
             str(w.source.resource) for w in cluster.watches.values() if w.access is Access.FORBIDDEN
         ]
+        if cluster.access(Pod) is Access.NAMESPACE:
+            self.unread.append(f"{PODS} of the whole cluster")
 
     async def read(self, *wanted: Source, namespace: str = "") -> None:
         await super().read(
