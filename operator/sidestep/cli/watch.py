@@ -176,7 +176,9 @@ class Watcher:
             try:
                 if not feed.version:
                     await self._list(feed)
-                watch = self._client.watch(feed.resource, feed.namespace, feed.version, fields=feed.fields)
+                watch = self._client.watch(
+                    feed.resource, feed.namespace, feed.version, labels=feed.labels, fields=feed.fields
+                )
                 async with watch as events:
                     opened = True
                     self._found(feed)
@@ -234,20 +236,13 @@ class Watcher:
         if kind == "BOOKMARK":
             feed.version = meta["resourceVersion"]
             return
-        if kind != "DELETED" and await self._is_selected(feed, meta):
+        if kind != "DELETED":
             feed.put(body)
             feed.uids.add(meta["uid"])
         elif meta["uid"] in feed.uids:
             feed.remove(meta["uid"])
             feed.uids.remove(meta["uid"])
         await self._done(feed, meta["resourceVersion"])
-
-    async def _is_selected(self, feed: Feed, meta: Json) -> bool:
-        """Ask the API server whether the changed object matches the user's label selector."""
-        namespace, fields = meta.get("namespace", ""), f"metadata.name={meta['name']}"
-        return not feed.labels or bool(
-            await self._client.items(feed.resource, namespace, labels=feed.labels, fields=fields)
-        )
 
     async def _done(self, feed: Feed, version: str) -> None:
         if feed.then:

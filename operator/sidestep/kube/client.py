@@ -112,13 +112,21 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def watch(
-        self, resource: Resource, namespace: str, version: str, *, fields: str = "", timeout: float = 60
+        self,
+        resource: Resource,
+        namespace: str,
+        version: str,
+        *,
+        labels: str = "",
+        fields: str = "",
+        timeout: float = 60,
     ) -> AsyncIterator[AsyncIterator[Json]]:
         """Open a watch from a resourceVersion, and give its events. The server ends it after `timeout`."""
         params = {
             "watch": "true",
             "allowWatchBookmarks": "true",
             "resourceVersion": version,
+            **({"labelSelector": labels} if labels else {}),
             "fieldSelector": fields,
             "timeoutSeconds": str(max(round(timeout), 1)),
         }

@@ -12,7 +12,7 @@ from sidestep.kube.resources import PODS
 from tests.support.fake_api import fake_api, item, listing, status, stream
 
 
-async def follow(api, until):
+async def follow(api, until, labels=""):
     lines, printer = {}, watch.Printer(["NAME"], "table", events=True)
 
     def put(body):
@@ -25,7 +25,7 @@ async def follow(api, until):
 
     async with asyncio.timeout(60), connect(api.kubeconfig) as client:
         watcher = watch.Watcher(client)
-        await watcher.add(watch.Feed(resource=PODS, put=put, remove=lines.pop))
+        await watcher.add(watch.Feed(resource=PODS, labels=labels, put=put, remove=lines.pop))
         await watcher.run(show)
 
 
@@ -41,6 +41,22 @@ def test_a_watch_outlasts_an_outage_and_prints_only_the_difference(tmp_path, cap
     out, err = capsys.readouterr()
     assert out.split() == ["EVENT", "NAME", "ADDED", "a", "ADDED", "b", "DELETED", "a", "ADDED", "c"]
     assert err.count("interrupted") == err.count("Watching again") == 1
+
+
+def test_the_server_applies_a_selector_so_an_event_costs_no_request(tmp_path):
+    with fake_api(tmp_path) as api, pytest.raises(EOFError):
+        api.script["/api/v1/pods"] = [listing(1), stream(("ADDED", item("a", 2)))]
+        api.script["/api/v1/namespaces/ml/pods"] = [listing(2, item("a", 2))]
+        asyncio.run(follow(api, "a", "team=a"))
+    assert [sent.get("labelSelector") for path in api.requests.values() for sent in path] == ["team=a"] * 2
+
+
+def test_the_page_completes_its_namespace(tmp_path, monkeypatch):
+    monkeypatch.setattr(completion, "PATIENCE", 60)
+    with fake_api(tmp_path) as api:
+        api.script["/api/v1/namespaces"] = [listing(1, item("ml", 1))]
+        words = ["ui", "--kubeconfig", api.kubeconfig, "-n"]
+        assert [c.value for c in ShellComplete(sidestep, {}, "", "").get_completions(words, "")] == ["ml"]
 
 
 def test_a_missing_right_to_watch_is_an_error(tmp_path):

@@ -1,7 +1,10 @@
 """Each node counts once, for the first thing that rules it out."""
 
+import asyncio
+
 import pytest
 
+from sidestep.kube.client import connect
 from sidestep.model.claim import Claim
 from sidestep.model.device_class import DeviceClass
 from sidestep.model.device_slice import DeviceSlice
@@ -13,7 +16,10 @@ from sidestep.model.selectors import Taint
 from sidestep.model.store import Store
 from sidestep.model.volumes import VolumeClaim
 from sidestep.scheduling.pending import diagnose, room_matters_on
+from sidestep.steering.commands.pending import diagnose_pods
+from sidestep.steering.reader import WorkloadReader
 from tests.support import build
+from tests.support.fake_api import fake_api, listing
 
 OURS = (Taint(QUARANTINE_TAINT, "NoSchedule"),)
 DATA = {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}
@@ -81,3 +87,22 @@ def test_the_nearest_miss_lacks_least_and_only_its_like_need_their_pods_read():
 def test_what_cannot_be_read_leaves_the_answer_open(unread, spec):
     found = diagnose(*scene(node(taints=OURS), **spec), {unread})
     assert (found.sidestep, found.blockers) == ("Unknown", ())
+
+
+def test_the_pods_of_a_node_are_read_once_for_the_decision_and_the_diagnosis(tmp_path):
+    async def main():
+        async with connect(api.kubeconfig) as client:
+            reader = WorkloadReader(client, "ml")
+            for name in "ab":
+                reader.store.nodes.put(node(name))
+            await reader.read_room([], lambda: reader.store.held_on("a"))
+            return (await diagnose_pods(reader, [scene()[0]]))["p"]
+
+    neighbour = build.pod("neighbour", requests={"cpu": "2"}, nodeName="b")
+    neighbour["metadata"].update(uid="u", namespace="other")
+    with fake_api(tmp_path) as api:
+        api.script["/api/v1/pods"] = [listing(1), listing(1, neighbour)]
+        found = asyncio.run(main())
+    asked = [sent["fieldSelector"].partition(",")[0] for sent in api.requests["/api/v1/pods"]]
+    assert asked == ["spec.nodeName=a", "spec.nodeName=b"]
+    assert (found.nodes["Other"], found.nodes["Room"]) == (["a"], ["b"])

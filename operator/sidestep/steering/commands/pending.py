@@ -1,6 +1,5 @@
 """Reads what `sidestep explain` needs to say why pods are Pending, or were never created."""
 
-import dataclasses
 from collections.abc import Collection, Iterable
 
 from sidestep.kube import resources, sources
@@ -23,9 +22,6 @@ from sidestep.steering.core.missing_pods import (
 )
 from sidestep.steering.reader import WorkloadReader
 
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
-# Up to this many nodes, one request for each costs less than a listing of the cluster's pods.
-_MOST_NODES_READ_SINGLY = 10
 _MOST_JOBS = 5
 _KINDS: dict[str, type[Record]] = {
     "nodes": Node,
@@ -45,10 +41,8 @@ async def diagnose_pods(reader: WorkloadReader, pods: Collection[Pod]) -> dict[s
     """
     store = reader.store
     nodes = {name for pod in pods for name in room_matters_on(pod, store, _unread(reader))}
-    few = len(nodes) <= _MOST_NODES_READ_SINGLY
-    for bound in [f"spec.nodeName={name}" for name in sorted(nodes)] if few else ["spec.nodeName!="]:
-        if Pod not in _unread(reader):
-            await reader.read(dataclasses.replace(sources.PODS, fields=f"{bound},{_UNFINISHED}"))
+    if Pod not in _unread(reader):
+        await reader.read_room([], lambda: [store.held_on(name) for name in nodes])
     # Devices are held by the claims of every namespace.
     wants_devices = any(pod.claims or any("/" in name for name in pod.requests) for pod in pods)
     unread = _unread(reader)
