@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from collections import Counter
 
 from benchmarks import bodies, seed
 from benchmarks.rig import Row, rig
@@ -41,7 +42,8 @@ def measure(world, operator, title, owner, numbers, *, steered):
     # The owner is read once, and again whenever its cached copy is older than FRESH.
     allowed = refreshes if steered else 1
     met = len(calls) <= allowed and set(calls) <= {("get", "replicasets")}
-    yield Row(f"  API calls for {PODS_EACH} pods", str(len(calls)), "", f"{allowed}, to cache the owner", met)
+    made = ", ".join(f"{count} {verb} {what}" for (verb, what), count in Counter(calls).items()) or "0"
+    yield Row(f"  API calls for {PODS_EACH} pods", made, "", f"{allowed}, to cache the owner", met)
 
 
 def run():
@@ -64,6 +66,8 @@ def run():
         yield from measure(world, operator, title, owner, range(PODS_EACH), steered=False)
         world.quarantine(*(f"n{seed.FIRST_NODE + number}" for number in range(QUARANTINED)))
         eventually(lambda: all("status" in record for record in kube.list("NodeHealth")))
-        time.sleep(5)  # Until the events about them have been posted.
+        before = None
+        while before != (before := world.writes()):  # Until their events and history have been written.
+            time.sleep(5)
         title = f"Pod creation with {QUARANTINED} of {NODES:,} nodes quarantined"
         yield from measure(world, operator, title, owner, range(PODS_EACH, 2 * PODS_EACH), steered=True)

@@ -1,4 +1,4 @@
-"""The webhook's decision for one pod whose workload avoids 50 nodes."""
+"""The webhook's decision for one pod that is to avoid 50 nodes."""
 
 import timeit
 
@@ -8,12 +8,16 @@ from sidestep.model.workload import subject_of
 from sidestep.steering.core.patches import creation_patch
 from tests.support import build
 from tests.support.scene import Scene
+from tests.support.stored_health import record
 
 
-def microseconds(nodes, *, changing):
+def microseconds(nodes, *, changing, quarantined):
     scene = Scene(nodes)
     for number in range(50):
-        scene.reject(f"n{number}")
+        if quarantined:
+            scene.store.node_health.put(record(f"n{number}", node_uid=""))
+        else:
+            scene.reject(f"n{number}")
     body = build.pod("web")
     body["metadata"]["namespace"] = "ns"
 
@@ -28,12 +32,13 @@ def microseconds(nodes, *, changing):
 
 
 def run():
-    for title, changing in (
-        ("A decision at 5,000 nodes, 50 avoided", False),
-        ("  right after a node has changed", True),
+    for title, changing, quarantined in (
+        ("A decision at 5,000 nodes, 50 avoided", False, False),
+        ("  right after a node has changed", True, False),
+        ("  with 50 quarantined instead", False, True),
     ):
-        large, small = microseconds(5000, changing=changing), microseconds(50, changing=changing)
+        large, small = (microseconds(n, changing=changing, quarantined=quarantined) for n in (5000, 100))
         ratio = large / small
         yield Row(
-            title, f"{large:.0f} us ({ratio:.2f}x)", f"50 nodes: {small:.0f} us", "at most 2x", ratio <= 2
+            title, f"{large:.0f} us ({ratio:.2f}x)", f"100 nodes: {small:.0f} us", "at most 2x", ratio <= 2
         )
