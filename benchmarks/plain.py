@@ -3,6 +3,7 @@
 It uses the operator's event loop and HTTP client, and the standard library's JSON decoder.
 """
 
+import gc
 import json
 import sys
 import time
@@ -23,6 +24,7 @@ async def watch(session, server):
 
 async def listing(session, server):
     """Prints the number of pods, and the CPU seconds that listing them and the nodes took."""
+    gc.set_threshold(50_000, 20, 100)  # As the operator does while it lists.
     started = time.process_time()
     for plural in ("nodes", "pods"):
         count, params = 0, {"limit": PAGE_SIZE, "continue": ""}

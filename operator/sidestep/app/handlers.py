@@ -13,7 +13,7 @@ import kopf
 
 from sidestep.model.claim import Claim
 from sidestep.model.node import Node
-from sidestep.model.pod import Pod
+from sidestep.model.pod import Pod, without_field_managers
 from sidestep.model.record import Json
 from sidestep.runtime.feed import Feed
 from sidestep.runtime.mirror import Mirror
@@ -39,12 +39,16 @@ async def on_resource_claim_event(event: Any, namespace: str | None, param: Feed
 
 
 def is_routine(pod: Json) -> bool:
-    """Return whether the pod is simply starting, running or done, with no failure, gate or claim.
+    """Return whether the pod is simply starting, running or leaving, with no failure, gate or claim.
 
     This only chooses the way in. A wrong yes loses nothing, since the pod is parsed and stored all the same.
     """
     spec, status = pod.get("spec") or {}, pod.get("status") or {}
-    if spec.get("schedulingGates") or spec.get("resourceClaims") or status.get("phase") == "Failed":
+    if spec.get("schedulingGates") or spec.get("resourceClaims"):
+        return False
+    if "deletionTimestamp" in pod["metadata"] and status.get("containerStatuses"):
+        return True  # Most containers exit with an error when they are stopped.
+    if status.get("phase") == "Failed":
         return False
     if not spec.get("nodeName"):
         return not status.get("conditions")  # The scheduler adds one when it finds no node.
@@ -68,7 +72,10 @@ def subscribe(registry: kopf.OperatorRegistry, mirrors: Sequence[Mirror]) -> lis
     for kind, handler in handlers.items():
         if fed := [mirror for mirror in mirrors if mirror.source.kind is kind]:
             group, version, plural = fed[0].source.resource[:3]
-            param = {m.namespace: Feed(m, is_routine) if kind is Pod else Feed(m) for m in fed}
+            param = {
+                m.namespace: Feed(m, is_routine, trim=without_field_managers) if kind is Pod else Feed(m)
+                for m in fed
+            }
             feeds += param.values()
             kopf.on.event(group=group, version=version, plural=plural, param=param, registry=registry)(
                 handler

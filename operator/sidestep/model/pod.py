@@ -219,6 +219,18 @@ def _exemption(meta: Json, controller: Ref | None) -> str:
     return ""
 
 
+def without_field_managers(encoded: bytes) -> bytes:
+    """Cut `managedFields` out of a pod as the API server encodes it, unless `_exemption` would use them.
+
+    They are half of the cost of decoding a pod. Quotes inside a string are escaped, so no text can match.
+    """
+    start = encoded.find(b',"managedFields":[{')
+    end = encoded.find(b'}]},"spec":{', start) if start > 0 else -1
+    if end < 0 or encoded.find(b'"f:nodeName"', start, end) > 0:
+        return encoded
+    return encoded[:start] + encoded[end + 2 :]
+
+
 def _dra_resources(status: Json) -> tuple[str, ...]:
     if not (claim := status.get("extendedResourceClaimStatus")):
         return ()

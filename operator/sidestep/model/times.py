@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from sidestep.model.errors import SidestepError
 
@@ -16,6 +17,7 @@ def _clamp(at: float) -> float:
     return min(max(at, _EARLIEST), _LATEST)
 
 
+@lru_cache(maxsize=256)
 def parse_time(text: str | None) -> float:
     """Return an RFC 3339 time as seconds since the epoch, or 0 for a missing one."""
     return _clamp(datetime.fromisoformat(text.upper()).timestamp()) if text else 0.0

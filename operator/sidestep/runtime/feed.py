@@ -27,9 +27,19 @@ _decode = msgspec.json.Decoder(dict).decode
 
 
 class Feed:
-    """Feeds a Mirror from one of kopf's watches. `routine(body)` says that a state needs no handler."""
+    """Feeds a Mirror from one of kopf's watches. `routine(body)` says that a state needs no handler.
 
-    def __init__(self, mirror: Mirror, routine: Callable[[Json], bool] = lambda body: False) -> None:
+    `trim` cuts from an event's JSON what the source's parser does not read.
+    """
+
+    def __init__(
+        self,
+        mirror: Mirror,
+        routine: Callable[[Json], bool] = lambda body: False,
+        *,
+        trim: Callable[[bytes], bytes] = bytes,
+    ) -> None:
+        self._trim = trim
         self.mirror = mirror
         self._routine = routine
         self._pacer = Pacer()
@@ -71,7 +81,7 @@ class Feed:
             if pacer.due:
                 await pacer.give_way()
             try:
-                event = _decode(line)
+                event = _decode(line := self._trim(line))
                 kind, body = event["type"], event["object"]
                 meta = body["metadata"]
                 uid, version, name = meta["uid"], meta["resourceVersion"], _name(meta)

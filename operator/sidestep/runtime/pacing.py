@@ -4,7 +4,7 @@ import asyncio
 import time
 
 # Seconds. A review needs two or three passes of the event loop, and waits for one such turn in each.
-TURN = 0.0002
+TURN = 0.0004
 
 
 class Pacer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import random
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 from sidestep.app import handlers
 from sidestep.kube import sources
 from sidestep.kube.client import connect
+from sidestep.model.pod import parse_pod, without_field_managers
 from sidestep.model.store import Store
 from sidestep.runtime.manager import Runtime
 from sidestep.runtime.options import Options
@@ -156,4 +158,46 @@ def waiting(reason, key="containerStatuses"):
     ],
 )
 def test_what_counts_as_routine(spec, status, routine):
-    assert handlers.is_routine({"spec": spec, "status": status}) is routine
+    assert handlers.is_routine({"metadata": {}, "spec": spec, "status": status}) is routine
+
+
+def test_a_pod_whose_containers_were_stopped_for_its_deletion_is_routine():
+    stopped = pod("a", 1, "Failed")
+    stopped["status"]["containerStatuses"] = [{"state": {"terminated": {"exitCode": 143}}}]
+    assert not handlers.is_routine(stopped)
+    stopped["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+    assert handlers.is_routine(stopped)
+
+
+@pytest.mark.parametrize("field", ["f:containers", "f:nodeName"])
+def test_cutting_the_field_managers_changes_neither_the_record_nor_any_other_field(field):
+    body = pod("a", 1)
+    body["metadata"]["annotations"] = {"managedFields": ',"managedFields":[{}]},"spec":{'}
+    body["metadata"]["managedFields"] = [{"manager": "a", "fieldsV1": {"f:spec": {field: {}}}}]
+    cut = json.loads(without_field_managers(json.dumps(body, separators=(",", ":")).encode()))
+    assert parse_pod(cut) == parse_pod(body)
+    if field != "f:nodeName":
+        del body["metadata"]["managedFields"]
+    assert cut == body
+
+
+def test_parse_pod_reads_nothing_of_the_field_managers_but_who_set_the_node_name():
+    """If this fails, `without_field_managers` has to keep what is now read too."""
+    read = set()
+
+    class Watched(dict):
+        def get(self, key, default=None):
+            return self[key]
+
+        def __getitem__(self, key):
+            read.add(key)
+            return Watched(any=1)
+
+        def __contains__(self, key):
+            read.add(key)
+            return False
+
+    body = pod("a", 1)
+    body["metadata"]["managedFields"] = [Watched(any=1)]
+    parse_pod(body)
+    assert read == {"fieldsV1", "f:spec", "f:nodeName"}
