@@ -639,8 +639,8 @@ spec:
                           items: {type: string}
                           description: Pods with a volume of one of these CSI drivers.
                     mode: {type: string, description: 'The mode when it began: Enforce or Observe.'}
-                    nodes: {type: integer, description: 'The nodes that it took out: 1, or for a domain those with
-                        no incident of their own.'}
+                    nodes: {type: integer, description: 'The nodes that it took out, less those that an earlier
+                        open incident counts.'}
                     gpus: {type: integer, description: The GPUs that it took out.}
                     podsLost: {type: integer, description: Pods that failed or were stuck there because of the fault.}
                     podsLostAfter: {type: integer, description: 'Of those, the ones created after the quarantine

@@ -312,6 +312,16 @@ def test_one_pod_finds_a_dead_zone_which_covers_new_nodes_and_is_released_by_its
     assert not fleet.quarantined
 
 
+def test_a_node_quarantined_within_a_quarantined_zone_is_not_counted_out_twice():
+    fleet = dead_zone()
+    fleet.set_spec(
+        next(name for name in fleet.quarantined if not fleet.status(name)), override=Override.QUARANTINE
+    )
+    fleet.step()
+    incidents = [incident for record in fleet.store.node_health for incident in record.status.incidents]
+    assert (sum(i.nodes for i in incidents), sum(i.gpus for i in incidents)) == (12, 48)
+
+
 def test_a_zone_in_which_a_sampled_node_passes_is_not_quarantined():
     fleet = dead_zone(18, but=("n9",))
     for name in ("n3", "n6"):

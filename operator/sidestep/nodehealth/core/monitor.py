@@ -394,7 +394,9 @@ class Monitor:
             return
         if log.open is None or log.open.scope != finding.scope:
             nodes = [node] if (node := store.nodes.named("", case.name)) else []
-            if case.spec.domain:
+            if node and any(other.spec.domain and other.incidents.open for other in self._cases_on(node)):
+                nodes = []  # Its zone's or pool's incident counts it.
+            elif case.spec.domain:
                 skipped = {
                     other.name for other in self.cases.values() if other.faults or other.incidents.open
                 }
