@@ -11,6 +11,8 @@ from tests.support import build
 from tests.support.world import metric
 
 MINUTES = int(os.environ.get("CHURN_MINUTES", "60"))
+# Reservations cause most of the API calls, so the rest of the run goes without, to stay light.
+QUOTA_MINUTES = 24
 # Seconds between rounds, each of one Deployment and one Job, and how many rounds a Deployment lives.
 EVERY, ALIVE = 3, 10
 NODES, PROGRAMS, QUIET = 10, 200, 60
@@ -68,6 +70,8 @@ def run():
                 memory.append(statistics.median(samples))
                 samples.clear()
                 print(f"minute {len(memory)}: {memory[-1]:.1f} MB", flush=True)
+                if len(memory) == QUOTA_MINUTES:
+                    kube.delete("ResourceQuota", "team")
                 if len(memory) == MINUTES:
                     break
             time.sleep(max(0, started + EVERY * (number + 1) - time.monotonic()))

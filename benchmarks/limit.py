@@ -16,13 +16,16 @@ SIZES = ((15_000, 500), (150_000, 5000))
 REJECTED = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: not enough cpu"}
 
 
-def pods_listed(world):
-    """How many pods the API server has sent in listings."""
-    pattern = r'^apiserver_(?:storage|cache)_list_returned_objects_total\{.*resource="pods".* (\S+)$'
-    return sum(map(float, re.findall(pattern, world.kube.text("/metrics"), re.M)))
+def pod_listings(world):
+    """The URLs with which the operator's account has listed pods."""
+    return [
+        entry["requestURI"]
+        for entry in world.audited()
+        if entry["verb"] == "list" and entry["objectRef"]["resource"] == "pods"
+    ]
 
 
-def commands(world, pods):
+def commands(world, operator):
     """Runs the commands about a workload that avoids one node, and has a pod stuck there."""
     kube, node = world.kube, f"n{seed.FIRST_NODE}"
     group = {**build.STEER, "sidestep.dev/group": "ci"}
@@ -32,13 +35,18 @@ def commands(world, pods):
         kube.call("POST", kube.path("Pod", name, sub="binding"), binding)
     kube.patch("Pod", "failed", {"status": REJECTED}, sub="status")
     eventually(lambda: kube.list("Detour"))
+    stop(operator)  # The commands sign in with its account, whose requests the API server logs.
     for command in ("status", "nodes", "explain group/ci", f"explain node/{node}"):
-        before, started = pods_listed(world), time.monotonic()
-        result = world.cli(*command.split(), *([] if command == "nodes" else ["-n", world.namespace]))
-        seconds, listed = time.monotonic() - started, pods_listed(world) - before
-        assert result.returncode == 0, result.stderr
-        measured = f"{listed:,.0f} pods listed, {seconds:.1f} s"
-        yield Row(f"  sidestep {command}", measured, "", "not every pod", listed < pods / 10)
+        before, started = len(pod_listings(world)), time.monotonic()
+        arguments = [*command.split(), *([] if command == "nodes" else ["-n", world.namespace])]
+        result = world.cli(*arguments, kubeconfig=world.lab.operator_kubeconfig)
+        seconds, urls = time.monotonic() - started, pod_listings(world)[before:]
+        assert result.returncode == 0 and "may not list pods" not in result.stdout, result
+        narrow = sum("/namespaces/" in url or re.search(r"nodeName(=|%3D)n", url) is not None for url in urls)
+        measured = (
+            f"{len(urls) - narrow} pages of all pods, {narrow} of one namespace or node; {seconds:.1f} s"
+        )
+        yield Row(f"  sidestep {command}", measured, "", "none of all pods", narrow == len(urls))
 
 
 def run():
@@ -71,5 +79,5 @@ def run():
             peak = megabytes(pid, "VmHWM")
             yield Row("  peak memory", f"{peak:.0f} MB", "", *(("400 MB", peak < 400) if largest else ()))
             if largest:
-                yield from commands(world, pods)
+                yield from commands(world, operator)
             stop(operator)

@@ -41,10 +41,12 @@ class Rig(World):
         super().__init__(lab)
         self._audit_log = audit_log
 
+    def audited(self):
+        return map(json.loads, self._audit_log.read_text().splitlines())
+
     def calls(self):
         """The operator's requests as the API server logged them, as (verb, resource), less housekeeping."""
-        entries = map(json.loads, self._audit_log.read_text().splitlines())
-        calls = [(entry["verb"], entry.get("objectRef", {}).get("resource")) for entry in entries]
+        calls = [(entry["verb"], entry.get("objectRef", {}).get("resource")) for entry in self.audited()]
         return [(verb, what) for verb, what in calls if verb != "watch" and what not in _HOUSEKEEPING]
 
     def writes(self, resource=None):
