@@ -1,7 +1,5 @@
 """The idle operator, with 10,000 finished one-pod Jobs lying around."""
 
-import time
-
 from benchmarks import seed
 from benchmarks.rig import Row, idle_share, rig, stop
 from sidestep.lab.faults import RUN_FOR
@@ -9,15 +7,16 @@ from tests.support import build
 from tests.support.kube import eventually
 from tests.support.world import metric
 
-JOBS, SECONDS = 10_000, 20
+JOBS = 10_000
+# Watches are reopened once a minute, and sending the Jobs again then would count.
+EMPTY_SECONDS, SECONDS = 15, 62
 
 
-def idle(world):
+def idle(world, seconds):
     operator = world.operator()
-    # Starting has ended once a second passes with next to no work.
-    eventually(lambda: idle_share(operator.process.pid, 1) < 0.05)
-    time.sleep(2)
-    share = idle_share(operator.process.pid, SECONDS)
+    # Starting has ended once three seconds pass with next to no work.
+    eventually(lambda: idle_share(operator.process.pid, 3) < 0.03)
+    share = idle_share(operator.process.pid, seconds)
     pods = metric(operator, "sidestep_store_objects", resource="pods")
     stop(operator)
     return share, pods
@@ -29,7 +28,7 @@ def run():
         kube.namespace = world.add_namespace({**build.STEER, "sidestep.dev/quota": "enforce"})
         kube.create({"kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": {"hard": {"cpu": "10"}}})
         world.nodes(10)
-        empty, _ = idle(world)
+        empty, _ = idle(world, EMPTY_SECONDS)
 
         kube.create(build.job("once", pod_annotations={RUN_FOR: "0"}))
         eventually(lambda: kube.get("Job", "once")["status"].get("completionTime"))
@@ -43,7 +42,12 @@ def run():
             owned["metadata"]["labels"].update({"job-name": name, "controller-uid": uid})
         seed.store(world, "batch/v1", "Job", jobs)
         seed.store(world, "v1", "Pod", pods)
-        littered, held = idle(world)
+        # Until the API server's cache has the Jobs, a watch on them gets nothing.
+        path = kube.path("Job")
+        eventually(
+            lambda: kube.call("GET", path, resourceVersion=0, fieldSelector=f"metadata.name={name}")["items"]
+        )
+        littered, held = idle(world, SECONDS)
         assert held == JOBS
     yield Row(
         f"Idle CPU with {JOBS:,} finished Jobs",

@@ -10,7 +10,7 @@ from tests.support import build
 from tests.support.kube import Refused, eventually
 
 ROUNDS = 7
-PATIENCE = 20
+PATIENCE = 10
 
 
 def attempt(world, annotations, *, evict=False):
@@ -52,6 +52,8 @@ def run():
         world.nodes(10, n3="reject")
         _, alone, alone_failed, _ = attempt(world, {})
         _, evicting, evicting_failed, _ = attempt(world, {}, evict=True)
+        # One quarantine would outlast all rounds, so this measures a workload's own steering.
+        world.withdraw_right("nodehealths")
         world.operator()
         _, _, observed, _ = attempt(world, {"sidestep.dev/steering": "observe"})
         writes = world.writes("detours")
