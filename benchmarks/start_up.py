@@ -65,13 +65,11 @@ def run():
         few = start_sidestep(world)
         watching = world.operator()
         before = megabytes(watching.process.pid)
-        for count in range(3000, 20_001, 1000):
-            pods.add(range(count - 1000, count), 500)
-            eventually(
-                lambda count=count: metric(watching, "sidestep_store_objects", resource="pods") == count
-            )
-        watched = (megabytes(watching.process.pid) - before) / 18
+        pods.add(range(2000, 8000), 500, watched=True)
+        eventually(lambda: metric(watching, "sidestep_store_objects", resource="pods") == 8000)
+        watched = (megabytes(watching.process.pid) - before) / 6
         stop(watching)
+        pods.add(range(8000, 20_000), 500)
         size = pods.kilobytes
         ours, stock = start_sidestep(world), start_stock(world, 20_000)
 

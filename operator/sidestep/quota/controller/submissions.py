@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # Seconds between looks for workload kinds that have been installed, or that may be watched now.
 _DISCOVER_EVERY = 60.0
 _REOPEN_DELAY, _RETRY_DELAY = 0.1, 3.0
+# Seconds that a watch lasts once one has expired, since the next may have to send every object again.
+_LONG_WATCH = 600.0
 
 
 class SubmissionRuntime(HasClient, HasClock, HasLease, HasOptions, HasStore, HasSynced, Protocol):
@@ -97,22 +99,28 @@ class Submissions:
         clock, pacer, version = self._runtime.clock, Pacer(), ""
         # The last state of each workload that has opted in, by UID. It is encoded, to take less memory.
         known: dict[str, bytes] = {}
+        timeout = self._runtime.options.watch_timeout
         while True:
-            delay = _REOPEN_DELAY
+            delay, newest = _REOPEN_DELAY, 0
             if not version:
                 known.clear()
             try:
-                async with self._runtime.client.watch(resource, namespace, version) as events:
-                    # The first events come in no order of version, so only a later one is a place to resume.
+                async with self._runtime.client.watch(
+                    resource, namespace, version, timeout=timeout
+                ) as events:
                     async for event in events:
                         if event["type"] == "ERROR":
-                            version, delay = "", _RETRY_DELAY
+                            version, newest, delay, timeout = "", 0, _RETRY_DELAY, _LONG_WATCH
                             break
+                        newest = max(newest, int(event["object"]["metadata"]["resourceVersion"]))
+                        # The first events come in no order of version, so none is a place to resume.
                         if version or event["type"] != "ADDED":
-                            version = event["object"]["metadata"]["resourceVersion"]
+                            version = str(newest)
                         self._take(event["type"], event["object"], known)
                         if pacer.due:
                             await pacer.give_way()
+                # All of them have come by now. An idle kind gets no bookmark, and would be sent anew.
+                version = str(newest) if newest else version
             except ApiError as error:
                 log.debug("Cannot watch %s for workloads that were not judged: %s", resource, error)
                 if error.status in (403, 404, 405):
