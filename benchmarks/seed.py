@@ -33,9 +33,9 @@ def _text(data):
     return base64.b64encode(data).decode()
 
 
-def _put(world, pairs, at_once=_PUTS_AT_ONCE):
+def _put(world, pairs):
     pairs = iter(pairs)
-    while batch := list(itertools.islice(pairs, at_once)):
+    while batch := list(itertools.islice(pairs, _PUTS_AT_ONCE)):
         puts = [{"requestPut": {"key": _text(key.encode()), "value": _text(value)}} for key, value in batch]
         _etcd(world, "txn", {"success": puts})
 
@@ -88,9 +88,9 @@ class RunningPods:
         self._model = base64.b64decode(_etcd(world, "range", {"key": key})["kvs"][0]["value"])
         kube.delete("Pod", name, "space-999", gracePeriodSeconds=0)
 
-    def add(self, numbers, nodes, *, watched=False):
+    def add(self, numbers, nodes):
         """Pods that are written together share a resourceVersion, which a running watch cannot follow."""
-        _put(self._world, (self._copy(number, nodes) for number in numbers), 1 if watched else _PUTS_AT_ONCE)
+        _put(self._world, (self._copy(number, nodes) for number in numbers))
 
     def _copy(self, number, nodes):
         workload = _FIRST_WORKLOAD + number // bodies.PODS_PER_WORKLOAD

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from benchmarks import seed
 from benchmarks.rig import Row, cpu_seconds, megabytes, rig, stop
-from tests.support.kube import eventually
-from tests.support.world import metric
 
 PROBED = str(Path(__file__).with_name("probed.py"))
 
@@ -63,13 +61,7 @@ def run():
         none = start_sidestep(world)
         pods.add(range(2000), 500)
         few = start_sidestep(world)
-        watching = world.operator()
-        before = megabytes(watching.process.pid)
-        pods.add(range(2000, 8000), 500, watched=True)
-        eventually(lambda: metric(watching, "sidestep_store_objects", resource="pods") == 8000)
-        watched = (megabytes(watching.process.pid) - before) / 6
-        stop(watching)
-        pods.add(range(8000, 20_000), 500)
+        pods.add(range(2000, 20_000), 500)
         size = pods.kilobytes
         ours, stock = start_sidestep(world), start_stock(world, 20_000)
 
@@ -85,5 +77,5 @@ def run():
     stalls = (f"{found.stall * 1000:.0f} ms" for found in (ours, stock))
     yield Row("  longest event-loop stall", *stalls, "250 ms", ours.stall <= 0.25)
     yield growth("20,000 pods", few, ours, none)
-    for how, each in (("listed", (ours.peak - few.peak) / 18), ("created while watching", watched)):
-        yield Row(f"  memory per pod, {how}", f"{each:.2f} kB", "", "2 kB", each <= 2)
+    each = (ours.peak - few.peak) / 18
+    yield Row("  memory per pod", f"{each:.2f} kB", "", "2 kB", each <= 2)

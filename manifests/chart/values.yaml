@@ -52,7 +52,7 @@ monitoring:
   # Labels by which your Prometheus selects these objects.
   labels: {}
 
-# The request suits 20,000 pods, and the limit 150,000: see docs/performance.md.
+# The request suits 15,000 pods, and the limit 150,000: see docs/performance.md.
 # There is no CPU limit, since throttling would delay the webhooks.
 resources:
   requests: {cpu: 100m, memory: 256Mi}
