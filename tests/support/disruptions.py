@@ -2,7 +2,16 @@
 
 import contextlib
 
-from tests.support.world import with_fault
+import pytest
+
+from tests.support.world import installed_lab, with_fault
+
+
+@pytest.fixture(scope="module")
+def lab():
+    """A lab of the module's own: after an outage the controllers back off for up to a minute."""
+    with installed_lab() as lab:
+        yield lab
 
 
 def with_clock_from(path):

@@ -206,7 +206,7 @@ class World:
 def world_in(lab):
     """A crash in the operator, or a right that it lacks, fails the test even if its assertions held."""
     world = World(lab)
-    world.expects_errors = False
+    world.expects_errors, starts = False, lab.plane.api_server_starts
     try:
         yield world
     finally:
@@ -214,4 +214,6 @@ def world_in(lab):
         logs = "\n".join(operator.log.read_text() for operator in world.operators)
         print(logs[-8000:])
     forbidden = set(re.findall(r'is forbidden: User \S+ cannot \w+ resource \\?"([\w/]+)', logs))
+    if lab.plane.api_server_starts > starts:  # While it starts, it forbids all until it has read RBAC.
+        forbidden.clear()
     assert world.expects_errors or not ("Traceback" in logs or forbidden - world.withdrawn)

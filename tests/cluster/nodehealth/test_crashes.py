@@ -53,7 +53,7 @@ def test_a_gang_that_falls_because_of_one_node_blames_no_other(world, kube):
     peers_fall = {"lab.sidestep.dev/run-for": "1.5", "lab.sidestep.dev/exit-code": "1"}
     for _ in range(4):
         namespace = world.add_namespace(build.STEER)
-        gang = one_pod_job(namespace, gpus=1, pod_annotations=peers_fall)
+        gang = one_pod_job(namespace, gpus=1, pod_annotations=peers_fall, affinity=None)
         gang["spec"].update(parallelism=8, completions=8, completionMode="Indexed", backoffLimitPerIndex=0)
         del gang["spec"]["backoffLimit"]
         kube.create(gang)
@@ -61,4 +61,6 @@ def test_a_gang_that_falls_because_of_one_node_blames_no_other(world, kube):
         kube.create(one_pod_job(namespace, affinity=prefers("kubernetes.io/hostname", "spare")))
         eventually(lambda namespace=namespace: kube.pods(phase="Succeeded", namespace=namespace))
     assert {record["metadata"]["name"] for record in kube.list("NodeHealth")} <= {"n0"}
-    assert {pod["spec"]["nodeName"] for pod in kube.pods(phase="Failed", namespace=namespace)} >= {"n1", "n7"}
+    # n0 frees its GPU at once, and so may take several of the eight.
+    fell_on = {pod["spec"]["nodeName"] for pod in kube.pods(phase="Failed", namespace=namespace)}
+    assert len(fell_on - {"n0"}) >= 2

@@ -12,11 +12,13 @@ import time
 
 from sidestep.lab.processes import free_port
 from tests.support import build
-from tests.support.disruptions import api_server_away, with_clock_from
+from tests.support.disruptions import api_server_away, lab, with_clock_from
 from tests.support.health import one_pod_job, probe_pods
 from tests.support.kube import Kube, consistently, eventually
 from tests.support.steering import GATE, running, scale
 from tests.support.world import metric
+
+__all__ = ["lab"]
 
 SEED = int(os.environ.get("DISRUPTION_SEED", "1"))
 NODES = [f"n{number}" for number in range(5)]

@@ -6,10 +6,12 @@ import time
 import pytest
 
 from tests.support import build
-from tests.support.disruptions import api_server_away
+from tests.support.disruptions import api_server_away, lab
 from tests.support.kube import consistently, eventually
 from tests.support.steering import LIKES_N0, avoided, running, uids
 from tests.support.world import metric
+
+__all__ = ["lab"]
 
 pytestmark = pytest.mark.usefixtures("no_node_health")
 
