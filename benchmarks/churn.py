@@ -81,7 +81,9 @@ def run():
         before = len(world.calls())
         after = idle_share(pid, QUIET)
         writes = [call for call in world.calls()[before:] if call[0] not in ("get", "list")]
-        tracebacks = operator.log.read_text().count("Traceback")
+        # The lab takes its logs with it, so show what went wrong.
+        tracebacks = operator.log.read_text().split("Traceback")[1:]
+        print(*(f"Traceback{text[:3000]}" for text in tracebacks[:5]), sep="\n")
     half, last = memory[MINUTES // 2 - 1], memory[-1]
     yield Row(
         f"Churn: {2 * (number + 1):,} workloads, {turn + 1} node faults, "
@@ -89,8 +91,9 @@ def run():
         f"minute {MINUTES}: {last:.1f} MB ({last / half:.3f}x)",
         f"minute {MINUTES // 2}: {half:.1f} MB",
         "within 5%",
-        last <= 1.05 * half and not tracebacks,
+        last <= 1.05 * half,
     )
+    yield Row("  errors logged with a traceback", str(len(tracebacks)), "", "none", not tracebacks)
     yield Row(
         "  CPU afterwards", f"{after:.2%} of a core", f"before: {idle:.2%}", "at most 2x", after <= 2 * idle
     )
