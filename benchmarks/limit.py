@@ -7,6 +7,8 @@ import time
 
 from benchmarks import seed
 from benchmarks.rig import Row, cpu_seconds, idle_share, megabytes, rig, stop
+from sidestep.kube.client import PAGE_SIZE
+from sidestep.kube.webhooks import TIMEOUT_SECONDS
 from sidestep.lab.cluster import webhook_flag
 from tests.support import build
 from tests.support.kube import eventually
@@ -14,6 +16,7 @@ from tests.support.world import metric
 
 SIZES = ((15_000, 500), (150_000, 5000))
 REJECTED = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: not enough cpu"}
+UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
 
 
 def pod_listings(world):
@@ -25,8 +28,18 @@ def pod_listings(world):
     ]
 
 
+def longest_wait(operator, seconds):
+    """How long the event loop, which the webhooks share, takes at most to answer in the next seconds."""
+    waits, until = [], time.monotonic() + seconds
+    while (asked := time.monotonic()) < until:
+        assert operator.fetch("/healthz")[0] == 200
+        waits.append(time.monotonic() - asked)
+        time.sleep(0.05)
+    return max(waits)
+
+
 def commands(world, operator):
-    """Runs the commands about a workload that avoids one node, and has a pod stuck there."""
+    """Runs the commands about a workload with a pod stuck on a node that it avoids, and a Pending pod."""
     kube, node = world.kube, f"n{seed.FIRST_NODE}"
     group = {**build.STEER, "sidestep.dev/group": "ci"}
     for name in ("failed", "stuck"):
@@ -35,8 +48,11 @@ def commands(world, operator):
         kube.call("POST", kube.path("Pod", name, sub="binding"), binding)
     kube.patch("Pod", "failed", {"status": REJECTED}, sub="status")
     eventually(lambda: kube.list("Detour"))
+    # Every node could take this one if it were empty, so the room on all of them matters.
+    kube.create(build.pod("large", requests={"cpu": "64"}))
+    kube.patch("Pod", "large", {"status": {"conditions": [UNSCHEDULABLE]}}, sub="status")
     stop(operator)  # The commands sign in with its account, whose requests the API server logs.
-    for command in ("status", "nodes", "explain group/ci", f"explain node/{node}"):
+    for command in ("status", "nodes", f"explain node/{node}", "explain group/ci", "explain pod/large"):
         before, started = len(pod_listings(world)), time.monotonic()
         arguments = [*command.split(), *([] if command == "nodes" else ["-n", world.namespace])]
         result = world.cli(*arguments, kubeconfig=world.lab.operator_kubeconfig)
@@ -46,7 +62,10 @@ def commands(world, operator):
         measured = (
             f"{len(urls) - narrow} pages of all pods, {narrow} of one namespace or node; {seconds:.1f} s"
         )
-        yield Row(f"  sidestep {command}", measured, "", "none of all pods", narrow == len(urls))
+        pages = SIZES[-1][0] // PAGE_SIZE
+        yield Row(
+            f"  sidestep {command}", measured, f"all: {pages} pages", "not all", len(urls) - narrow < pages
+        )
 
 
 def run():
@@ -62,10 +81,10 @@ def run():
             operator = world.spawn(webhook_flag())
             pid, started = operator.process.pid, time.monotonic()
             eventually(
-                lambda operator=operator: time.sleep(0.5) or "Ready, with" in operator.log.read_text(), 600
+                lambda operator=operator: time.sleep(0.1) or "Ready, with" in operator.log.read_text(), 600
             )
             cpu, seconds = cpu_seconds(pid), time.monotonic() - started
-            time.sleep(10)  # The leader's first pass over all pods.
+            stall = longest_wait(operator, 15)  # The leader's first pass over all pods.
             leading, idle = cpu_seconds(pid) - cpu, idle_share(pid, 10)
             assert listed == pods == metric(operator, "sidestep_store_objects", resource="pods")
             largest = (pods, nodes) == SIZES[-1]
@@ -79,5 +98,7 @@ def run():
             peak = megabytes(pid, "VmHWM")
             yield Row("  peak memory", f"{peak:.0f} MB", "", *(("400 MB", peak < 400) if largest else ()))
             if largest:
+                target = f"under the webhooks' {TIMEOUT_SECONDS} s", stall < TIMEOUT_SECONDS
+                yield Row("  longest wait for an answer while taking the lead", f"{stall:.2f} s", "", *target)
                 yield from commands(world, operator)
             stop(operator)

@@ -54,10 +54,10 @@ def token_of(kube, account, namespace=None):
     return kube.call("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
 
-def sidestep(*arguments, kubeconfig="/nonexistent", stdin=None, env=None):
+def sidestep(*arguments, kubeconfig="/nonexistent", stdin=None, env=None, entry=("-m", "sidestep")):
     """Runs the command line, never with the user's own kubeconfig."""
     return subprocess.run(
-        [sys.executable, "-m", "sidestep", *map(str, arguments)],
+        [sys.executable, *entry, *map(str, arguments)],
         env={**os.environ, "KUBECONFIG": str(kubeconfig), **(env or {})},
         input=stdin,
         capture_output=True,

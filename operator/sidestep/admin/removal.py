@@ -190,7 +190,9 @@ def _controller(body: Json) -> tuple[str, str] | None:
     return next(((owner["kind"], owner["name"]) for owner in owners if owner.get("controller")), None)
 
 
-async def _each(client: Client, resource: Resource, **selectors: str) -> AsyncIterator[Json]:
-    async for page in client.pages(resource, **selectors):
+async def _each(
+    client: Client, resource: Resource, *, labels: str = "", fields: str = ""
+) -> AsyncIterator[Json]:
+    async for page in client.pages(resource, labels=labels, fields=fields):
         for body in page["items"] or ():
             yield body

@@ -219,9 +219,17 @@ class Client:
             raise
 
     async def pages(
-        self, resource: Resource, namespace: str = "", *, labels: str = "", fields: str = ""
+        self,
+        resource: Resource,
+        namespace: str = "",
+        *,
+        labels: str = "",
+        fields: str = "",
+        cached: bool = False,
     ) -> AsyncIterator[Json]:
-        params = {"limit": str(PAGE_SIZE), "labelSelector": labels, "fieldSelector": fields}
+        """List a resource. With `cached`, the API server answers from its watch cache, in a single page."""
+        params = {"labelSelector": labels, "fieldSelector": fields}
+        params |= {"resourceVersion": "0"} if cached else {"limit": str(PAGE_SIZE)}
         while True:
             page = await self.request("GET", resource.path(namespace), params=params, timeout=60)
             yield page

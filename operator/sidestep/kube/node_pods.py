@@ -4,35 +4,52 @@ A decision asks whether some nodes have room, and whether any pod has a lower pr
 pods of one or two nodes, where the cluster may have 150,000.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from sidestep.kube import sources
 from sidestep.kube.client import ApiError, Client
 from sidestep.kube.resources import PODS, Resource
+from sidestep.model.record import Json
 from sidestep.model.requests import Resources
 from sidestep.model.store import Store
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 # Past this many nodes, as on a full cluster, one listing is quicker than a request for each.
 _MAX_NODES = 200
+# Two or three seconds of listing.
+MOST_PODS = 10_000
 _PRIORITY_CLASSES = Resource("scheduling.k8s.io", "v1", "priorityclasses", "PriorityClass", namespaced=False)
 # Probes last a second or two, so their class does not show that pods of a low priority are running.
 _PROBE_CLASS = "sidestep-probe"
 
 
 class QuestionedStore(Store):
-    """A Store that notes what it has been asked about the pods of the whole cluster."""
+    """A Store that notes what it has been asked about the pods of the whole cluster.
 
-    def __init__(self) -> None:
+    A listing of all namespaces stops after `most_pods`.
+    """
+
+    def __init__(self, *, most_pods: float = MOST_PODS) -> None:
         super().__init__()
-        self.nodes_asked: set[str] = set()
+        self.most_pods = most_pods
+        # In the order of asking.
+        self.nodes_asked: dict[str, None] = {}
         self.nodes_read: set[str] = set()
         self.priority_asked = False
         self.has_all_pods = False
+        # Whether a listing has stopped at `most_pods`, and whether nodes were left unread because of it.
+        self.too_many_pods = False
+        self.sampled = False
+
+    def left_unread(self, node: str) -> bool:
+        return self.sampled and node not in self.nodes_read
 
     def held_on(self, node: str) -> Resources:
-        self.nodes_asked.add(node)
-        return super().held_on(node)
+        """Return what the node's pods request. One that was left unread counts as full, as in `has_room`."""
+        self.nodes_asked[node] = None
+        record = self.nodes.named("", node)
+        return record.allocatable if record and self.left_unread(node) else super().held_on(node)
 
     @property
     def lowest_priority(self) -> int:
@@ -45,35 +62,55 @@ async def read_room(
 ) -> None:
     """Repeat `decide`, and read the pods that it has asked about, until it asks about no others.
 
-    `priorities` are those of the pods that are being decided on.
+    `priorities` are those of the pods that are being decided on. If it asks about many nodes of a cluster
+    with too many pods, only the first are read.
     """
-
-    async def read(fields: str, enough: Callable[[], bool] = lambda: False) -> None:
-        async for page in client.pages(PODS, fields=fields):
-            for body in page["items"] or ():
-                sources.PODS.put(store, body)
-            if enough():
-                break
 
     def found_lower() -> bool:
         return store.lowest_priority < min(priorities)
 
     priority_read = not priorities
+    store.nodes_asked.clear()
     while not store.has_all_pods:
         decide()
         if store.priority_asked and not priority_read:
             priority_read = True
             if not found_lower() and await _may_be_lower(client, max(priorities)):
-                await read(_UNFINISHED, found_lower)
-        elif len(store.nodes_asked) > _MAX_NODES:
-            await read(_UNFINISHED)
-            store.has_all_pods = True
-        elif unread := store.nodes_asked - store.nodes_read:
+                await _read_all(client, store, found_lower)
+        elif len(store.nodes_asked) > _MAX_NODES and not store.sampled:
+            await _read_all(client, store, lambda: False)
+            store.sampled = store.too_many_pods
+        elif unread := set(itertools.islice(store.nodes_asked, _MAX_NODES)) - store.nodes_read:
             for node in unread:
-                await read(f"spec.nodeName={node},{_UNFINISHED}")
+                # Only the API server's cache has an index by node. etcd would be read whole for each.
+                async for page in client.pages(
+                    PODS, fields=f"spec.nodeName={node},{_UNFINISHED}", cached=True
+                ):
+                    _put(page, store)
             store.nodes_read |= unread
         else:
             return
+
+
+async def _read_all(client: Client, store: QuestionedStore, enough: Callable[[], bool]) -> None:
+    """List the cluster's unfinished pods, until there are `enough` or too many."""
+    if store.too_many_pods:
+        return
+    count = 0
+    async for page in client.pages(PODS, fields=_UNFINISHED):
+        count += _put(page, store)
+        store.has_all_pods = not page["metadata"].get("continue")
+        if store.has_all_pods or enough():
+            return
+        if count >= store.most_pods:
+            store.too_many_pods = True
+            return
+
+
+def _put(page: Json, store: Store) -> int:
+    for body in page["items"] or ():
+        sources.PODS.put(store, body)
+    return len(page["items"] or ())
 
 
 async def _may_be_lower(client: Client, priority: int) -> bool:

@@ -88,27 +88,41 @@ def room_matters_on(pod: Pod, store: Store, unread: Collection[type[Record]] = (
     return [node.name for node in store.nodes if not any(_lasting_lacks(pod, node, attached, store))]
 
 
-def diagnose(pod: Pod, store: Store, unread: Collection[type[Record]] = ()) -> Diagnosis:
-    """Say what rules out each node. `unread` names the kinds of which the Store may not hold all."""
+def closed_by_sidestep(pod: Pod, store: Store) -> list[str]:
+    """Return the nodes that Sidestep's exclusions or its taint keep the pod off."""
+    return [node.name for node in store.nodes if any(_our_lacks(pod, node))]
+
+
+def diagnose(
+    pod: Pod, store: Store, unread: Collection[type[Record]] = (), *, unread_nodes: Collection[str] = ()
+) -> Diagnosis:
+    """Say what rules out each node.
+
+    `unread` names the kinds of which the Store may not hold all, and `unread_nodes` whose pods it lacks.
+    """
     attached = attachments_of(pod, store, unread)
     blockers, unchecked = _blockers(attached), [*_not_modelled(pod), *attached.unchecked]
     if Node in unread:
         answer = Answer.NO if blockers or not _may_be_ours(pod) else Answer.UNKNOWN
         return Diagnosis(None, None, answer, tuple(unchecked), blockers)
-    misses, nearest_first = [], []
+    misses, nearest_first, skipped = [], [], 0
     for node in sorted(store.nodes, key=lambda node: node.name):
         lasting = [*blockers, *_lasting_lacks(pod, node, attached, store)]
-        lacks = lasting or list(_room_lacks(pod, node, attached, store))
+        skip = not lasting and node.name in unread_nodes
+        lacks = lasting if lasting or skip else list(_room_lacks(pod, node, attached, store))
         misses.append(miss := Miss(node.name, (*lacks, *_our_lacks(pod, node))))
-        nearest_first.append((bool(lasting), _distance(miss), miss))
-    if Pod in unread and not all(lasting for lasting, _, _ in nearest_first):
+        nearest_first.append((bool(lasting), skip, _distance(miss), miss))
+        skipped += skip
+    if Pod in unread and not all(lasting for lasting, *_ in nearest_first):
         unchecked.append("the room that other namespaces' pods take")
+    elif skipped:
+        unchecked.append(f"the room on {skipped} node(s)")
     nodes = {cause: [miss.node for miss in misses if miss.cause is cause] for cause in Cause}
     answer = Answer.NO
     if nodes[Cause.SIDESTEP]:
         # Whatever keeps the pod off a node that passes every check may keep it off the excluded ones too.
         answer = Answer.UNKNOWN if unchecked or nodes[Cause.OTHER] else Answer.YES
-    nearest = min(nearest_first)[2] if misses and not blockers else None
+    nearest = min(nearest_first)[-1] if misses and not blockers else None
     return Diagnosis(nodes, nearest, answer, tuple(unchecked), blockers)
 
 

@@ -5,6 +5,7 @@ operator has from its watches, so that `sidestep explain` can repeat the operato
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, MutableMapping
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from sidestep.evidence.quarantine import quarantines
 from sidestep.kube import sources
 from sidestep.kube.client import ApiError, Client
-from sidestep.kube.node_pods import QuestionedStore, read_room
+from sidestep.kube.node_pods import MOST_PODS, QuestionedStore, read_room
 from sidestep.kube.owners import ANY_AGE, FRESH, Owners
 from sidestep.kube.resources import NAMESPACES, PODS, POLICIES
 from sidestep.kube.webhooks import covers, steering_scope
@@ -123,8 +124,8 @@ def _stored_refusals(detour: Detour) -> dict[str, tuple[Block, float]]:
 class WorkloadReader:
     """Fills a Store for one command, with as much as the user is allowed to read."""
 
-    def __init__(self, client: Client, namespace: str) -> None:
-        self.store: Store = QuestionedStore()
+    def __init__(self, client: Client, namespace: str, *, all_pods: bool = False) -> None:
+        self.store: Store = QuestionedStore(most_pods=math.inf if all_pods else MOST_PODS)
         # The resources that the user is forbidden to list.
         self.unread: list[str] = []
         self._client = client
@@ -134,6 +135,17 @@ class WorkloadReader:
     @property
     def client(self) -> Client:
         return self._client
+
+    @property
+    def too_many_pods(self) -> bool:
+        """Whether the decision depends on more of the cluster's pods than were read."""
+        return isinstance(self.store, QuestionedStore) and self.store.too_many_pods
+
+    def left_unread(self, nodes: Iterable[str]) -> set[str]:
+        """Return those of the nodes whose pods were not read, since the cluster has too many."""
+        return (
+            set(filter(self.store.left_unread, nodes)) if isinstance(self.store, QuestionedStore) else set()
+        )
 
     async def read(self, *wanted: sources.Source, namespace: str = "") -> None:
         """List these resources into the Store, and note in `unread` those that are forbidden."""

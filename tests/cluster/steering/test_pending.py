@@ -3,9 +3,10 @@
 import json
 import re
 
+from sidestep.model.names import QUARANTINE_TAINT
 from tests.support import build
 from tests.support.kube import eventually
-from tests.support.world import token_of
+from tests.support.world import token_of, with_fault
 
 # How the scheduler words each cause.
 WORDS = {
@@ -121,3 +122,31 @@ def test_the_counts_agree_with_the_scheduler_and_refusals_are_named(world, kube)
         assert (refusal["reason"], refusal["name"]) == ("ResourceQuota", "team")
     kube.delete("PersistentVolumeClaim", "data")
     kube.delete("PersistentVolume", world.namespace)
+
+
+def test_on_a_large_full_cluster_only_some_pods_are_read_and_the_answer_says_so(world, kube):
+    world.nodes(5)
+    elsewhere = world.add_namespace()
+    for number in range(4):
+        neighbour = build.pod(f"neighbour-{number}", requests={"cpu": "14"}, nodeName=f"n{number}")
+        neighbour["metadata"]["namespace"] = elsewhere
+        kube.create(neighbour)
+    kube.patch("Node", "n4", {"spec": {"taints": [{"key": QUARANTINE_TAINT, "effect": "NoSchedule"}]}})
+    kube.create(build.pod("train", requests={"cpu": "4"}))
+    eventually(lambda: "0/5" in scheduler_says(kube, "train"))
+    small_limits = (
+        "from sidestep.kube import client, node_pods\n"
+        "client.PAGE_SIZE, node_pods.MOST_PODS, node_pods._MAX_NODES = 1, 2, 2"
+    )
+
+    def explain(*flags):
+        arguments = ["explain", "pod/train", "-n", world.namespace, "-o", "json", *flags]
+        answer = json.loads(world.cli(*arguments, entry=with_fault(small_limits)).stdout)
+        pending = answer["pods"][0]["pending"]
+        causes = {cause: nodes for cause, nodes in pending["ruledOut"].items() if nodes}
+        noted = any("--all-pods" in note for note in answer.get("Note", ()))
+        return causes, pending["unchecked"], pending["sidestepIsReason"], noted
+
+    sampled = {"Room": ["n0"], "Sidestep": ["n4"], "Other": ["n1", "n2", "n3"]}
+    assert explain() == (sampled, ["the room on 3 node(s)"], "Unknown", True)
+    assert explain("--all-pods") == ({"Room": ["n0", "n1", "n2", "n3"], "Sidestep": ["n4"]}, [], "Yes", False)

@@ -14,13 +14,15 @@ class Listings:
         self.sent, self._priorities = 0, priorities
         self._classes = {"sidestep-probe": -100, **dict(classes)}
 
-    async def pages(self, resource, *, fields):
+    async def pages(self, resource, *, fields, cached=False):
+        assert cached == ("spec.nodeName" in fields)
         for number, priority in enumerate(self._priorities):
             if "spec.nodeName" not in fields or f"spec.nodeName=n{number}," in fields:
                 self.sent += 1
                 meta = {"uid": f"p{number}", "name": f"p{number}", "namespace": "other"}
                 spec = {"nodeName": f"n{number}", "priority": priority, "containers": []}
-                yield {"items": [{"metadata": meta, "spec": spec}]}
+                more = not cached and number + 1 < len(self._priorities)
+                yield {"metadata": {"continue": more}, "items": [{"metadata": meta, "spec": spec}]}
 
     async def items(self, resource):
         return [{"metadata": {"name": name}, "value": value} for name, value in self._classes.items()]
@@ -48,3 +50,10 @@ def test_pods_are_searched_for_a_lower_priority_only_if_a_class_allows_one(
     client, store = Listings(running, classes), QuestionedStore()
     asyncio.run(read_room(client, store, [priority], lambda: store.lowest_priority))
     assert (store.lowest_priority, client.sent) == (lowest, sent)
+
+
+def test_a_search_for_a_lower_priority_stops_at_the_limit():
+    client, store = Listings([0] * 9, {"spare": -1}), QuestionedStore(most_pods=4)
+    for _ in range(2):
+        asyncio.run(read_room(client, store, [0], lambda: store.lowest_priority))
+    assert (client.sent, store.too_many_pods, store.sampled) == (4, True, False)

@@ -8,6 +8,7 @@ from sidestep.cli.output import print_data, say_wrapped
 from sidestep.kube import sources
 from sidestep.kube.client import Client
 from sidestep.kube.clock import Clock
+from sidestep.kube.node_pods import MOST_PODS
 from sidestep.kube.nodehealth import read_node_health
 from sidestep.kube.owner_rights import unreadable_owner
 from sidestep.model.owner import Chain
@@ -29,17 +30,27 @@ _MOST_DIAGNOSES = 5
 @click.argument("target", nargs=-1, required=True, metavar="KIND/NAME", shell_complete=completion.targets)
 @options.namespace
 @options.output()
+@click.option(
+    "--all-pods", is_flag=True, help=f"If free room matters, list all pods, even past {MOST_PODS:,}."
+)
 @options.own_namespace("--operator-namespace")
 @options.with_client
 async def command(
-    client: Client, *, target: tuple[str, ...], namespace: str | None, output: str, operator_namespace: str
+    client: Client,
+    *,
+    target: tuple[str, ...],
+    namespace: str | None,
+    output: str,
+    operator_namespace: str,
+    all_pods: bool = False,
 ) -> None:
     """Say why a pod, workload or node was or was not acted on, and why pods are Pending or missing.
 
     For example: pod/web-0, deploy/web, cronjob/backup, group/ci, airflow/sales/load or node/worker-3.
     """
     namespace = options.scope(client, namespace)
-    ref, reader = await find_target(client, target, namespace), WorkloadReader(client, namespace)
+    ref = await find_target(client, target, namespace)
+    reader = WorkloadReader(client, namespace, all_pods=all_pods)
     is_node = ref.is_a("", "Node")
     notes = await operator_notes(client, operator_namespace, reader.store, "" if is_node else namespace)
     if why := await read_node_health(client, reader.store):
@@ -53,6 +64,11 @@ async def command(
             notes.append(f"{unread}.")
     if reader.unread:
         notes.append(f"You may not list {', '.join(reader.unread)}, so this may be incomplete.")
+    if reader.too_many_pods:
+        notes.append(
+            f"The cluster has over {MOST_PODS:,} unfinished pods, and only some were read. What this says "
+            "of free room and of preemption may differ from the operator's view; --all-pods reads them all."
+        )
     if notes:
         explanation["Note"] = notes
     if not print_data({**explanation, **fields, "unread": reader.unread}, output):

@@ -12,7 +12,7 @@ from sidestep.model.node import Node
 from sidestep.model.pod import Pod
 from sidestep.model.record import Json, Record, Ref, controller_of
 from sidestep.model.volumes import StorageClass, VolumeClaim
-from sidestep.scheduling.pending import Diagnosis, diagnose, room_matters_on
+from sidestep.scheduling.pending import Diagnosis, closed_by_sidestep, diagnose, room_matters_on
 from sidestep.steering.core.missing_pods import (
     CreateRefusal,
     failure_conditions,
@@ -40,7 +40,10 @@ async def diagnose_pods(reader: WorkloadReader, pods: Collection[Pod]) -> dict[s
     Other namespaces' pods are read only if some node could take a pod when empty.
     """
     store = reader.store
-    nodes = {name for pod in pods for name in room_matters_on(pod, store, _unread(reader))}
+    found = {name for pod in pods for name in room_matters_on(pod, store, _unread(reader))}
+    # Not all may be read, and the nodes that Sidestep has closed tell whether it is the reason.
+    closed = {name for pod in pods for name in closed_by_sidestep(pod, store)}
+    nodes = sorted(found, key=lambda name: (name not in closed, name))
     if Pod not in _unread(reader):
         await reader.read_room([], lambda: [store.held_on(name) for name in nodes])
     # Devices are held by the claims of every namespace.
@@ -48,7 +51,7 @@ async def diagnose_pods(reader: WorkloadReader, pods: Collection[Pod]) -> dict[s
     unread = _unread(reader)
     if wants_devices and any(store.slices_by_node[name] for name in nodes) and Claim not in unread:
         await reader.read(*(await sources.dra_sources(reader.client))[:1])
-    return {pod.name: diagnose(pod, store, unread) for pod in pods}
+    return {pod.name: diagnose(pod, store, unread, unread_nodes=reader.left_unread(nodes)) for pod in pods}
 
 
 def _unread(reader: WorkloadReader) -> set[type[Record]]:
