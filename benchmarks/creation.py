@@ -1,18 +1,24 @@
 """What the webhook adds to creating a pod: with nothing to steer, and with 50 of 5,000 nodes quarantined."""
 
 import asyncio
+import base64
+import random
 import re
 import statistics
 import time
 from collections import Counter
 
+import msgspec
+
 from benchmarks import bodies, seed
 from benchmarks.rig import Row, rig
 from sidestep.kube.owners import FRESH
-from sidestep.kube.resources import PODS
+from sidestep.kube.resources import MUTATING_WEBHOOKS, PODS
+from sidestep.kube.webhooks import NAME_LABEL, definitions
+from sidestep.lab.processes import free_port
 from tests.support import build
 from tests.support.kube import eventually
-from tests.support.world import metric
+from tests.support.world import HOME, metric
 
 PODS_EACH, NODES, QUARANTINED = 400, 5000, 50
 
@@ -24,19 +30,60 @@ def webhook_seconds(world, operator):
     return metric(operator, "sidestep_webhook_duration_seconds_sum", webhook="steer"), called
 
 
+def new_pod(number, namespace, owner, way):
+    body = bodies.pod(number, namespace)
+    meta = body["metadata"]
+    meta.update(name=f"{meta['name']}-{way}", ownerReferences=[owner], labels={**meta["labels"], "way": way})
+    return body
+
+
+def start_canned_webhook(world, owner):
+    """Has a webhook that decides nothing patch the pods of HOME, by their label `way`."""
+    kube, processes, port = world.kube, world.lab.processes, free_port()
+
+    def dry_run(namespace, way):
+        return kube.call(
+            "POST", PODS.path(namespace), new_pod(PODS_EACH, namespace, owner, way), dryRun="All"
+        )
+
+    pod = dry_run(kube.namespace, "ours")
+    affinity = {"op": "add", "path": "/spec/affinity", "value": pod["spec"]["affinity"]}
+    annotations = {"op": "add", "path": "/metadata/annotations", "value": pod["metadata"]["annotations"]}
+    patches = {"same": [affinity, annotations], "least": [affinity]}
+    (processes.folder / "patches.json").write_bytes(msgspec.json.encode(patches))
+    world.python("canned", "benchmarks.canned", processes.folder, port)
+    bundle = base64.b64encode(world.lab.plane.certificate.read_bytes()).decode()
+    hooks = [
+        {
+            **definitions(HOME)[MUTATING_WEBHOOKS][1],
+            "name": f"{way}.example.com",
+            "namespaceSelector": {"matchLabels": {NAME_LABEL: HOME}},
+            "objectSelector": {"matchLabels": {"way": way}},
+            "clientConfig": {"url": f"https://127.0.0.1:{port}/{way}", "caBundle": bundle},
+        }
+        for way in patches
+    ]
+    kube.create({"kind": "MutatingWebhookConfiguration", "metadata": {"name": "canned"}, "webhooks": hooks})
+    eventually(lambda: all("affinity" in dry_run(HOME, way)["spec"] for way in patches))
+
+
 def measure(world, operator, title, owner, numbers, *, steered):
-    # The webhook never sees kube-system, so the two can take turns under the same conditions.
-    times = {world.kube.namespace: [], "kube-system": []}
+    # Sidestep's webhook sees neither kube-system nor HOME, so all can take turns under the same conditions.
+    namespaces = {"ours": world.kube.namespace, "none": "kube-system"}
+    if steered:
+        start_canned_webhook(world, owner)
+        namespaces |= {"same": HOME, "least": HOME}
+    times = {way: [] for way in namespaces}
 
     async def create(client):
         for number in numbers:
-            for namespace, taken in times.items():
-                body = bodies.pod(number, namespace)
-                body["metadata"]["ownerReferences"] = [owner]
+            # What follows a steered pod still has the watchers' work on it, so the order changes.
+            for way in random.Random(number).sample(list(namespaces), len(namespaces)):
+                body = new_pod(number, namespaces[way], owner, way)
                 started = time.perf_counter()
                 pod = await client.create(PODS, body)
-                taken.append(time.perf_counter() - started)
-                assert ("affinity" in pod["spec"]) == (steered and namespace != "kube-system")
+                times[way].append(time.perf_counter() - started)
+                assert ("affinity" in pod["spec"]) == (steered and way != "none")
                 await asyncio.sleep(0.01)  # Lets the watchers finish with it.
 
     before, started = len(world.calls()), time.monotonic()
@@ -52,9 +99,13 @@ def measure(world, operator, title, owner, numbers, *, steered):
     calls = [call for call in made if call[0] in ("get", "list")]
     writes = len(made) - len(calls)
     assert metric(operator, "sidestep_webhook_requests_total", webhook="steer") >= numbers.stop
-    ours, theirs = (statistics.median(taken) * 1000 for taken in times.values())
-    measured = f"{ours:.2f} ms ({ours / theirs:.2f}x)"
-    yield Row(title, measured, f"no webhook: {theirs:.2f} ms", "at most 1.4x", ours <= 1.4 * theirs)
+    median = {way: statistics.median(taken) * 1000 for way, taken in times.items()}
+    shown = {way: f"{taken:.2f} ms ({taken / median['none']:.2f}x)" for way, taken in median.items()}
+    met = median["ours"] <= 1.4 * median["none"]
+    yield Row(title, shown["ours"], f"no webhook: {median['none']:.2f} ms", "at most 1.4x", met)
+    if steered:
+        yield Row("  a webhook that decides nothing, with the same patch", "", shown["same"])
+        yield Row("  and with the affinity alone", "", shown["least"])
     yield Row("  mean time of the call, and in Sidestep's handler", f"{called:.2f} ms, {own:.2f} ms")
     # The owner is read once, and again whenever its cached copy is older than FRESH.
     allowed = refreshes if steered else 1
