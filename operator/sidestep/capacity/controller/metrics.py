@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from prometheus_client import Gauge
 
 from sidestep.capacity.core.figures import State
-from sidestep.capacity.core.summary import amounts
-from sidestep.model.quantity import ONE
+from sidestep.model.quantity import ONE, parse_quantity
 from sidestep.model.record import Json
 
 ALLOCATABLE = Gauge(
@@ -53,6 +52,8 @@ BY_GPU_TYPE = Gauge(
     "The allocatable, requested and usable figures of each GPU type's nodes.",
     ["gpu_type", "figure", "resource"],
 )
+# By gauge, the quantity of each series that it has.
+_exported: dict[Gauge, dict[tuple[str, ...], str]] = {}
 
 
 def export(summary: Json) -> None:
@@ -76,8 +77,15 @@ def export(summary: Json) -> None:
 
 
 def _replace(gauge: Gauge, series: Mapping[tuple[str, ...], Json]) -> None:
-    """Set the gauge's series, and drop those of resources and types that are gone."""
-    gauge.clear()
-    for labels, quantities in series.items():
-        for resource, amount in amounts(quantities).items():
-            gauge.labels(*labels, resource).set(amount / ONE)
+    """Set the gauge's series that have changed, and drop those of resources and types that are gone.
+
+    Making hundreds of series anew would keep the webhooks waiting for tens of milliseconds.
+    """
+    before = _exported.get(gauge, {})
+    after = {(*labels, name): text for labels, figures in series.items() for name, text in figures.items()}
+    for labels in before.keys() - after.keys():
+        gauge.remove(*labels)
+    for labels, text in after.items():
+        if before.get(labels) != text:
+            gauge.labels(*labels).set(parse_quantity(text) / ONE)
+    _exported[gauge] = after
