@@ -93,6 +93,11 @@ class Pod(Record, frozen=True, kw_only=True, gc=False):
     tool_group: str = ""
 
     @property
+    def short_uid(self) -> str:
+        """The start of its UID, by which Detours, NodeHealths and the history list counted pods."""
+        return self.uid[:8]
+
+    @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 

@@ -1,5 +1,7 @@
 """Each pod is counted once, whoever else counts it and whenever the leader changes."""
 
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -267,3 +269,18 @@ def test_a_detour_that_was_cleared_with_no_leader_ends_when_the_next_one_starts(
     cluster.now += 10
     assert cluster.lead().recorder.changed
     assert cluster.report().incidents[0].until == cluster.now
+
+
+def test_a_deleted_pod_is_known_to_a_late_detour_and_then_let_go(cluster):
+    cluster.quarantine(scope=Scope(resources=(GPU,)), pods_lost=1)
+    pod = cluster.rejected(requests={GPU: 1})
+    cluster.store.pods.remove(pod.uid)
+    cluster.now += 300
+    cluster.store.pods.remove(cluster.rejected().uid)
+    cluster.detour(pod)
+    # Only the pod's request shows that the quarantine has counted it.
+    assert lost_by_kind(cluster.report()) == [("Quarantine", 1)]
+    held = sys.getrefcount(pod)
+    cluster.now += 301
+    cluster.store.pods.remove(cluster.rejected().uid)
+    assert sys.getrefcount(pod) == held - 1

@@ -6,10 +6,11 @@ undecided, and is taken back if a quarantine follows that covers the time of its
 """
 
 import hashlib
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
 from sidestep.evidence.classify import judge
@@ -27,6 +28,9 @@ from sidestep.model.store import Store
 _OVERLAP = 5.0
 # Steering puts off storing a Detour while its node is probed, for less than this.
 _STORED_WITHIN = 20.0
+# A Failed pod may be deleted before its Detour is stored. Most pods end as Failed when they are stopped, so
+# keeping them for longer would hold a pod for every deletion.
+_DELETED_FOR = 600.0
 # Stored times are rounded to milliseconds.
 _ROUNDING = 0.002
 _OBSERVE = str(Mode.OBSERVE)
@@ -41,11 +45,6 @@ class _Steered(NamedTuple):
 
 def _key(*parts: object) -> str:
     return hashlib.blake2s(repr(parts).encode(), digest_size=6).hexdigest()
-
-
-def _short(pod: Pod) -> str:
-    """Return the start of the pod's UID, as a Detour's record lists it."""
-    return pod.uid[:8]
 
 
 class Recorder:
@@ -63,8 +62,10 @@ class Recorder:
         self._failures: dict[str, int] = {}
         self._quarantines = dict(checkpoint.quarantines)
         self._inherited_at = checkpoint.at
-        # Pods that have just failed, which may be deleted before their Detour is stored. By short UID.
+        # The Failed pods by short UID: those that exist, and those that have just been deleted.
         self._failed: LRUCache[str, Pod] = LRUCache(10_000)
+        self._now = now
+        self._deleted: TTLCache[str, Pod] = TTLCache(10_000, _DELETED_FOR, timer=lambda: self._now)
         # A stuck pod whose Detour has been cleared is counted again by the next.
         self._lost: LRUCache[str, bool] = LRUCache(50_000)
         self._steered: set[str] = set()
@@ -75,7 +76,7 @@ class Recorder:
 
     def _catch_up(self, checkpoint: Checkpoint, now: float) -> None:
         store = self._store
-        self._failed.update({_short(pod): pod for pod in store.pods if pod.phase == "Failed"})
+        self._failed.update({pod.short_uid: pod for pod in store.pods if pod.phase == "Failed"})
         for health in store.node_health:
             for incident in health.status.incidents:
                 known = _key(health.name, incident.since) in self._quarantines
@@ -97,18 +98,21 @@ class Recorder:
             self.detour_changed(None, detour, now)
         listed = set(checkpoint.steered)
         for pod in sorted((pod for pod in store.pods if pod.exclusions.targets), key=lambda p: p.created_at):
-            if pod.created_at < checkpoint.steered_until or _short(pod) in listed:
+            if pod.created_at < checkpoint.steered_until or pod.short_uid in listed:
                 self._steered.add(pod.uid)
             else:
                 self._count_steered(pod, pod.created_at)
 
     def pod_changed(self, old: Pod | None, new: Pod | None, now: float) -> None:
+        self._now = now
         if new is None:
             if old:
                 self._steered.discard(old.uid)
+                if self._failed.pop(old.short_uid, None):
+                    self._deleted[old.short_uid] = old
             return
         if new.phase == "Failed":
-            self._failed[_short(new)] = new
+            self._failed[new.short_uid] = new
         if new.uid not in self._steered and new.exclusions.targets:
             self._count_steered(new, now)
 
@@ -117,7 +121,7 @@ class Recorder:
         self._steered.add(pod.uid)
         self._ledger.add(Counts(at=at, pods_steered=1))
         self._just_steered.append(_Steered(pod, at, set()))
-        self._steered_lately[_short(pod)] = pod.created_at
+        self._steered_lately[pod.short_uid] = pod.created_at
         self._steered_until = max(self._steered_until, pod.created_at - _OVERLAP)
 
     def _credit_detours(self, now: float) -> None:
@@ -125,8 +129,12 @@ class Recorder:
 
         A Detour or a quarantine may be stored a moment after it has steered a pod, so this is redone.
         """
+        # Most exclusions are for quarantines that were there all along, and need no closer look.
+        oldest = min((steered.at for steered in self._just_steered), default=now)
+        records = self._store.quarantine_records[True]
+        all_along = {h.name for h in records if (i := h.status.open_incident) and i.since <= oldest}
         for pod, at, credited in self._just_steered:
-            for node in pod.exclusions.targets:
+            for node in [n for n in pod.exclusions.targets if n not in all_along or n in credited]:
                 health = self._store.node_health.named("", node)
                 incidents = health.status.incidents if health else ()
                 quarantined = any(i.since <= at and not 0 < i.until < at for i in incidents)
@@ -220,9 +228,10 @@ class Recorder:
         A record lists only its last few finished pods, so the others are looked for among their siblings.
         It may still list stuck pods from `before`.
         """
-        running = {_short(pod): pod for pod in self._store.pods_on_node[record.name]}
+        running = {pod.short_uid: pod for pod in self._store.pods_on_node[record.name]}
         listed = [uid for uid in record.counted[-added:] if uid not in before]
-        pods = [self._failed.get(uid) or running.get(uid) for uid in listed if uid not in self._lost]
+        known = ChainMap(self._failed, self._deleted, running)
+        pods = [known.get(uid) for uid in listed if uid not in self._lost]
         self._lost.update(dict.fromkeys(listed, True))
         if missing := added - len(listed):
             owners = {pod.controller.uid for pod in pods if pod and pod.controller}
@@ -230,10 +239,10 @@ class Recorder:
                 pod
                 for owner in owners
                 for pod in self._store.pods_by_controller[owner]
-                if pod.node == record.name and pod.phase == "Failed" and _short(pod) not in self._lost
+                if pod.node == record.name and pod.phase == "Failed" and pod.short_uid not in self._lost
             ]
             found = sorted(siblings, key=lambda pod: pod.created_at)[-missing:]
-            self._lost.update({_short(pod): True for pod in found})
+            self._lost.update({pod.short_uid: True for pod in found})
             pods += [*found, *[None] * (missing - len(found))]
         return pods
 

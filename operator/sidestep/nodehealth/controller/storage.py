@@ -54,14 +54,16 @@ class Storage:
         elif (before.state, before.scope, before.basis) != (after.state, after.scope, after.basis):
             delay = 0.0
         else:
-            delay = max(_COALESCE, _COALESCE_PER_QUARANTINE * len(self._store.quarantine_records[True]))
+            delay = self._count_delay
         self._queue.add(change.case.name, delay)
 
     def check(self, name: str) -> None:
         """Soon compare the stored record with its case, since someone else may have written to it."""
-        self._queue.add(
-            name, max(_COALESCE, _COALESCE_PER_QUARANTINE * len(self._store.quarantine_records[True]))
-        )
+        self._queue.add(name, self._count_delay)
+
+    @property
+    def _count_delay(self) -> float:
+        return max(_COALESCE, _COALESCE_PER_QUARANTINE * len(self._store.quarantine_records[True]))
 
     async def prune(self, monitor: Monitor) -> None:
         for record in outdated(self._store, monitor.cases, self._runtime.clock.now()):

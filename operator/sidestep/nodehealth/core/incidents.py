@@ -25,7 +25,7 @@ class PodCounter:
 
     def add(self, pod: Pod, at: float, *, replayed: bool) -> bool:
         """Return whether to count the pod. A `replayed` one was there before this leader was."""
-        uid = pod.uid[:8]
+        uid = pod.short_uid
         if uid in self._recent or (replayed and (at < self._inherited.until or uid in self._inherited.pods)):
             return False
         self._recent[uid] = at

@@ -44,7 +44,7 @@ class RecordUpdate(NamedTuple):
 
 def short(pod: Pod) -> str:
     """Return the start of the pod's UID, as it is stored in a record's `counted`."""
-    return pod.uid[:8]
+    return pod.short_uid
 
 
 def runs_elsewhere(pod: Pod, snapshot: Snapshot) -> bool:
