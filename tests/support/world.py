@@ -216,4 +216,5 @@ def world_in(lab):
     forbidden = set(re.findall(r'is forbidden: User \S+ cannot \w+ resource \\?"([\w/]+)', logs))
     if lab.plane.api_server_starts > starts:  # While it starts, it forbids all until it has read RBAC.
         forbidden.clear()
-    assert world.expects_errors or not ("Traceback" in logs or forbidden - world.withdrawn)
+    failed = "Traceback" in logs or "and admits unchanged" in logs
+    assert world.expects_errors or not (failed or forbidden - world.withdrawn)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
+from sidestep.kube.client import ApiError
 from sidestep.kube.webhooks import TIMEOUT_SECONDS
 from sidestep.model.record import Json, clip, printable
 from sidestep.runtime.metrics import WEBHOOK_FAILURES, WEBHOOK_REQUESTS, WEBHOOK_SECONDS
@@ -65,13 +66,13 @@ async def _ask(name: str, reviewer: Reviewer, request: Json) -> Answer:
         try:
             async with asyncio.timeout(DEADLINE):
                 return await reviewer(request)
-        except Exception:
+        except Exception as error:
             WEBHOOK_FAILURES.labels(name).inc()
-            log.exception(
-                "The %s webhook failed in the namespace %r and admits unchanged",
-                name,
-                request.get("namespace"),
-            )
+            text = "The %s webhook failed in the namespace %r and admits unchanged"
+            if isinstance(error, TimeoutError | ApiError):  # No bug, and common on an overloaded cluster.
+                log.warning(f"{text}: %s", name, request.get("namespace"), str(error) or "it ran out of time")
+            else:
+                log.exception(text, name, request.get("namespace"))
             return ADMIT
 
 
