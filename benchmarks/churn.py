@@ -11,8 +11,6 @@ from tests.support import build
 from tests.support.world import metric
 
 MINUTES = int(os.environ.get("CHURN_MINUTES", "60"))
-# Reservations cause most of the API calls, so the rest of the run goes without, to stay light.
-QUOTA_MINUTES = 24
 # Seconds between rounds, each of one Deployment and one Job, and how many rounds a Deployment lives.
 EVERY, ALIVE = 3, 10
 NODES, PROGRAMS, QUIET = 10, 200, 60
@@ -70,8 +68,6 @@ def run():
                 memory.append(statistics.median(samples))
                 samples.clear()
                 print(f"minute {len(memory)}: {memory[-1]:.1f} MB", flush=True)
-                if len(memory) == QUOTA_MINUTES:
-                    kube.delete("ResourceQuota", "team")
                 if len(memory) == MINUTES:
                     break
             time.sleep(max(0, started + EVERY * (number + 1) - time.monotonic()))
@@ -81,6 +77,7 @@ def run():
         before = len(world.calls())
         after = idle_share(pid, QUIET)
         writes = [call for call in world.calls()[before:] if call[0] not in ("get", "list")]
+        unanswered = metric(operator, "sidestep_webhook_failures_total")
         # The lab takes its logs with it, so show what went wrong.
         tracebacks = operator.log.read_text().split("Traceback")[1:]
         print(*(f"Traceback{text[:3000]}" for text in tracebacks[:5]), sep="\n")
@@ -93,6 +90,9 @@ def run():
         "within 5%",
         last <= 1.05 * half,
     )
+    slope = statistics.linear_regression(range(MINUTES - MINUTES // 2), memory[MINUTES // 2 :]).slope
+    yield Row("  its trend in the second half", f"{slope:+.2f} MB a minute")
+    yield Row("  reviews that failed or ran out of time", f"{unanswered:.0f}", "", "none", not unanswered)
     yield Row("  errors logged with a traceback", str(len(tracebacks)), "", "none", not tracebacks)
     yield Row(
         "  CPU afterwards", f"{after:.2%} of a core", f"before: {idle:.2%}", "at most 2x", after <= 2 * idle
