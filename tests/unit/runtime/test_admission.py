@@ -14,7 +14,7 @@ async def hangs(request):
 
 
 async def is_refused(request):
-    raise ApiError(429, "TooManyRequests", "the server is busy")
+    raise ApiError(429, "the server is busy")
 
 
 async def has_a_bug(request):
