@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from tests.support import build
 from tests.support.kube import Refused, eventually
-from tests.support.quota import await_quota_webhook, deployment, job, reservations, set_quota
+from tests.support.quota import ENFORCE, await_quota_webhook, deployment, job, reservations, set_quota
 from tests.support.world import metric
 
 
@@ -52,3 +53,45 @@ def test_workloads_that_got_in_unjudged_are_counted_reserved_for_and_warned_on(w
     successor = world.operator()
     eventually(lambda: warned(kube) == ["too-large", "while-down"])
     assert unjudged(successor) == 1
+
+
+def test_growth_is_noticed_however_the_workload_became_subject_to_the_webhook(world, kube):
+    def add(name, *, quota, annotations):
+        namespaces[name] = kube.namespace = world.add_namespace()
+        if quota:
+            set_quota(kube, {"requests.cpu": "10"})
+        kube.create(deployment(name, 1, annotations=annotations))
+        # After this the Deployment has no events of its own.
+        eventually(lambda: kube.get("Deployment", name)["status"].get("availableReplicas"))
+
+    namespaces = {}
+    world.nodes(1)
+    kube.create({**build.policy(mode="Disabled"), "metadata": {"name": "off"}})
+    add("scaled", quota=True, annotations=ENFORCE)
+    add("by-namespace", quota=True, annotations=None)
+    add("by-policy", quota=True, annotations={**ENFORCE, "sidestep.dev/policy": "off"})
+    add("by-quota", quota=False, annotations=ENFORCE)
+    (operator,) = world.replicas("--lease-duration=60s", count=1)
+    kube.namespace = namespaces["scaled"]
+    await_quota_webhook(kube, [operator])
+    world.service.backends = []
+    world.service.cut()
+
+    time.sleep(3)  # The watches of workloads have begun, and have passed over all but the first.
+    kube.patch("Deployment", "scaled", {"spec": {"replicas": 50}}, sub="scale")
+    eventually(lambda: kube.events("ExceedsQuota"))
+    assert (unjudged(operator), warned(kube)) == (0, [])
+
+    for count, name in enumerate(("by-quota", "by-namespace", "by-policy"), start=1):
+        kube.namespace = namespaces[name]
+        if name == "by-quota":
+            set_quota(kube, {"requests.cpu": "10"})
+        elif name == "by-namespace":
+            kube.patch("Namespace", kube.namespace, {"metadata": {"annotations": ENFORCE}})
+        else:
+            kube.patch("SidestepPolicy", "off", {"spec": {"mode": "Enforce"}})
+        time.sleep(5)  # Nothing shows when the operator has read the namespace.
+        kube.patch("Deployment", name, {"spec": {"replicas": 50}})
+        eventually(lambda name=name: warned(kube) == [name])
+        assert unjudged(operator) == count
+        assert name in {entry["name"] for entry in reservations(kube)}

@@ -33,6 +33,10 @@ log = logging.getLogger(__name__)
 # Seconds for the ledger's watch to deliver an entry. Most workloads then cost no request.
 _GRACE = 1.0
 _RETRY = 0.2
+_MAX_STEPS = 8
+
+# One workload's successive changes. Any of them may yet turn out to have been judged.
+_Steps = tuple[Change, ...]
 
 
 class AuditRuntime(ReviewRuntime, SubmissionRuntime, Protocol):
@@ -48,7 +52,7 @@ class Audit:
         self.queue = WorkQueue("quota", self._reconcile, workers=1, clock=runtime.clock)
         self.submissions = Submissions(runtime, self._submitted, self._gone)
         # By namespace and UID, the changes that are not known to have been judged.
-        self._waiting: dict[str, dict[str, Change]] = {}
+        self._waiting: dict[str, dict[str, _Steps]] = {}
         # By UID, the newest generation that is known to have been judged.
         self._judged: TTLCache[str, int] = TTLCache(50_000, START_WITHIN, timer=runtime.clock.monotonic)
         runtime.store.table(Ledger).listen(lambda old, new: self._note_entries(new))
@@ -73,13 +77,17 @@ class Audit:
         meta = change.new["metadata"]
         return self._judged.get(meta["uid"], 0) >= (meta["generation"] if change.old else 1)
 
+    def _unjudged(self, steps: _Steps) -> Change | None:
+        """Return the steps that are not known to have been judged as one change, if there are any."""
+        if not (rest := [step for step in steps if not self._was_judged(step)]):
+            return None
+        return Change(rest[0].namespace, rest[-1].new, rest[0].old, scaled=any(step.scaled for step in rest))
+
     def _submitted(self, change: Change) -> None:
         if self.queue.running and not self._was_judged(change):
             waiting, uid = self._waiting.setdefault(change.namespace, {}), change.new["metadata"]["uid"]
-            earlier = waiting.get(uid)
-            if earlier and not self._was_judged(earlier):
-                change = Change(change.namespace, change.new, earlier.old, scaled=earlier.scaled)
-            waiting[uid] = change
+            first, *later = (*waiting.get(uid, ()), change)
+            waiting[uid] = (first, *later[-_MAX_STEPS:])
             self.queue.add(change.namespace, _GRACE)
 
     def _gone(self, namespace: str, uid: str) -> None:
@@ -91,26 +99,26 @@ class Audit:
         if (due := await self._due(batch)) and not await self._judge(namespace, due):
             return _RETRY
         waiting = self._waiting.pop(namespace, {})
-        if rest := {uid: change for uid, change in waiting.items() if batch.get(uid) is not change}:
+        if rest := {uid: steps for uid, steps in waiting.items() if batch.get(uid) is not steps}:
             self._waiting[namespace] = rest
         return _GRACE if rest else None
 
-    async def _due(self, batch: dict[str, Change]) -> list[tuple[Change, Mode]]:
+    async def _due(self, batch: dict[str, _Steps]) -> list[tuple[_Steps, Mode]]:
         """Return the changes that have opted in and that the webhook is registered for, with their modes."""
         due = []
-        for change in batch.values():
-            if not self._was_judged(change):
+        for steps in batch.values():
+            if change := self._unjudged(steps):
                 try:
                     mode, _ = await self._reviewer.consent(change)
                 except FieldError:  # Its kind has left the policy.
                     continue
                 if mode is not Mode.DISABLED:
-                    due.append((change, mode))
+                    due.append((steps, mode))
         if not due:
             return []
         configuration = await self._runtime.client.get(VALIDATING_WEBHOOKS, "", NAME) or {}
         hooks = configuration.get("webhooks") or ()
-        return [(change, mode) for change, mode in due if any(self._is_for(hook, change) for hook in hooks)]
+        return [(steps, mode) for steps, mode in due if any(self._is_for(hook, steps[-1]) for hook in hooks)]
 
     def _is_for(self, hook: Json, change: Change) -> bool:
         store = self._runtime.store
@@ -128,12 +136,12 @@ class Audit:
             )
         )
 
-    async def _judge(self, namespace: str, due: list[tuple[Change, Mode]]) -> bool:
+    async def _judge(self, namespace: str, waiting: list[tuple[_Steps, Mode]]) -> bool:
         """Reserve, count and warn. Return False, having done nothing, if the ledger changed meanwhile."""
         runtime, client = self._runtime, self._runtime.client
         ledger = await read_ledger(client, namespace)
         self._note_entries(ledger)
-        if not (due := [(change, mode) for change, mode in due if not self._was_judged(change)]):
+        if not (due := [(change, mode) for steps, mode in waiting if (change := self._unjudged(steps))]):
             return True
         state = await read_survey(client, ledger, store=runtime.store)
         bodies = [body for change, _ in due for body in (change.old, change.new)]

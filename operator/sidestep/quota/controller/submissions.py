@@ -4,8 +4,9 @@ The watches run on the leader, and only while the cluster has a ResourceQuota.
 """
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import msgspec
@@ -13,6 +14,8 @@ import msgspec
 from sidestep.kube.client import ApiError
 from sidestep.kube.resources import Resource
 from sidestep.model.modes import Mode
+from sidestep.model.namespace import Namespace
+from sidestep.model.policy import Policy
 from sidestep.model.record import Json, controller_of
 from sidestep.model.times import parse_time
 from sidestep.quota.core.adapters.registry import adapters, changed_fields, exemption
@@ -31,6 +34,10 @@ _DISCOVER_EVERY = 60.0
 _REOPEN_DELAY, _RETRY_DELAY = 0.1, 3.0
 # Seconds that a watch lasts once one has expired, since the next may have to send every object again.
 _LONG_WATCH = 600.0
+_READ_FOR, _NAMESPACES_AT_ONCE = 2.0, 10
+
+# A workload kind, and the namespace in which it is watched, or "" for all.
+_Scope = tuple[Resource, str]
 
 
 class SubmissionRuntime(HasClient, HasClock, HasLease, HasOptions, HasStore, HasSynced, Protocol):
@@ -53,11 +60,19 @@ class Submissions:
         self._on_change = on_change
         self._on_gone = on_gone
         self._quotas = runtime.store.table(Quota)
-        # By namespace, since when it has had a quota; 0 if it had one at the start.
+        # By namespace with a quota, since when it has had one and its present opt-in; 0 for the start.
         self._limited_since: dict[str, float] = {}
+        # Those of them whose workloads may have become subject to the webhook with no event of their own.
+        self._to_read: set[str] = set()
+        # By watch and UID, the last state of each workload that has opted in. Encoded, it takes less memory.
+        self._known: dict[_Scope, dict[str, bytes]] = {}
+        # While catching up, the UIDs that a watch has reported on meanwhile.
+        self._reported: set[str] | None = None
         # Workloads created before this were the previous leader's to notice.
         self._since = 0.0
         self._quotas.listen(self._quota_changed)
+        runtime.store.namespaces.listen(self._namespace_changed)
+        runtime.store.policies.listen(self._policy_changed)
 
     async def run(self) -> None:
         """Keep a watch on each workload kind that is served, until cancelled."""
@@ -67,19 +82,22 @@ class Submissions:
         while True:
             while not self._limited_since:
                 await clock.sleep(1)
-            watches: dict[tuple[Resource, str], asyncio.Task[None]] = {}
+            watches: dict[_Scope, asyncio.Task[None]] = {}
+            self._to_read.clear()  # The new watches send every workload.
             try:
                 discover_at = 0.0
                 while self._limited_since:
                     if clock.monotonic() >= discover_at:
                         await self._start(watches)
                         discover_at = clock.monotonic() + _DISCOVER_EVERY
+                    await self._catch_up([scope for scope, task in watches.items() if not task.done()])
                     await clock.sleep(1)
             finally:
+                self._known.clear()
                 for task in watches.values():
                     task.cancel()
 
-    async def _start(self, watches: dict[tuple[Resource, str], asyncio.Task[None]]) -> None:
+    async def _start(self, watches: dict[_Scope, asyncio.Task[None]]) -> None:
         groups = await self._runtime.client.groups()
         for adapter in adapters(self._runtime.store.defaults.quota_kinds):
             for namespace in self._runtime.options.watch_namespace or ("",):
@@ -88,17 +106,56 @@ class Submissions:
                     watches[scope] = asyncio.create_task(self._keep_watching(*scope))
 
     def _quota_changed(self, old: Quota | None, new: Quota | None) -> None:
-        if new:
-            now = self._runtime.clock.now() if self._runtime.synced.is_set() else 0.0
-            self._limited_since.setdefault(new.namespace, now)
+        if new and new.namespace not in self._limited_since:
+            self._begin(new.namespace)
         elif old and not self._quotas.within(old.namespace):
             self._limited_since.pop(old.namespace, None)
+            self._to_read.discard(old.namespace)
+
+    def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
+        if old and new and old.annotations != new.annotations and new.name in self._limited_since:
+            self._begin(new.name)
+
+    def _policy_changed(self, old: Policy | None, new: Policy | None) -> None:
+        if old and old.settings.mode is Mode.DISABLED and not (new and new.settings.mode is Mode.DISABLED):
+            for namespace in self._limited_since:
+                self._begin(namespace)
+
+    def _begin(self, namespace: str) -> None:
+        """Check the namespace's workloads from now on. Until now the webhook may rightly have passed them."""
+        self._limited_since[namespace] = self._runtime.clock.now() if self._runtime.synced.is_set() else 0.0
+        self._to_read.add(namespace)
+
+    async def _catch_up(self, scopes: list[_Scope]) -> None:
+        """Note the state of some namespaces' workloads, so that their next change can be compared with it."""
+        namespaces = list(itertools.islice(self._to_read, _NAMESPACES_AT_ONCE))
+        self._to_read.difference_update(namespaces)
+        reported = self._reported = set()
+        try:
+            await asyncio.gather(
+                *(self._read(s, name, reported) for name in namespaces for s in scopes if s[1] in ("", name))
+            )
+        finally:
+            self._reported = None
+
+    async def _read(self, scope: _Scope, namespace: str, reported: set[str]) -> None:
+        """Read one kind in one namespace. A short watch does so without the right to list."""
+        known = self._known.setdefault(scope, {})
+        try:
+            async with self._runtime.client.watch(scope[0], namespace, "", timeout=_READ_FOR) as events:
+                async for event in events:
+                    uid = event["object"]["metadata"].get("uid")
+                    if event["type"] == "ADDED" and uid not in reported and uid not in known:
+                        self._take("READ", event["object"], known)
+        except ApiError as error:
+            log.debug("Cannot read the %s of %s: %s", scope[0], namespace, error)
+            if error.status not in (403, 404, 405) and namespace in self._limited_since:
+                self._to_read.add(namespace)
 
     async def _keep_watching(self, resource: Resource, namespace: str) -> None:
         """Watch until the kind is forbidden or missing. With no version, a watch first sends all objects."""
         clock, pacer, version = self._runtime.clock, Pacer(), ""
-        # The last state of each workload that has opted in, by UID. It is encoded, to take less memory.
-        known: dict[str, bytes] = {}
+        known = self._known.setdefault((resource, namespace), {})
         timeout = self._runtime.options.watch_timeout
         while True:
             delay, newest = _REOPEN_DELAY, 0
@@ -131,6 +188,8 @@ class Submissions:
     def _take(self, kind: str, body: Json, known: dict[str, bytes]) -> None:
         meta = body["metadata"]
         stored = known.pop(meta.get("uid"), None)
+        if self._reported is not None:
+            self._reported.add(meta.get("uid"))
         if meta.get("namespace") not in self._limited_since:
             return
         if kind == "DELETED":
@@ -149,7 +208,7 @@ class Submissions:
         namespace, now = meta["namespace"], runtime.clock.now()
         if exemption(body, kinds=runtime.store.defaults.quota_kinds):
             return None
-        meta.pop("managedFields", None)
+        managers = meta.pop("managedFields", None) or ()
         change = Change(namespace, body)
         if consent(change, (), runtime.store, now)[0] is not Mode.DISABLED:
             known[meta["uid"]] = msgspec.json.encode(body)
@@ -161,8 +220,15 @@ class Submissions:
         if stored is None:
             return None
         old = msgspec.json.decode(stored)
-        if old["metadata"].get("generation") == meta.get("generation"):
+        # `_catch_up` may have been ahead of this watch.
+        if old["metadata"].get("generation", 0) >= meta.get("generation", 0):
             return None
-        # A watch does not show whether the write came through `/scale`, which is never refused.
-        change = Change(namespace, body, old, scaled=changed_fields(old, body) == {"replicas"})
+        scaled = changed_fields(old, body) == {"replicas"} and not _replicas_were_edited(managers)
+        change = Change(namespace, body, old, scaled=scaled)
         return change if change.may_grow else None
+
+
+def _replicas_were_edited(managers: Iterable[Json]) -> bool:
+    """Check that `managedFields` show a plain write of the replicas. A `/scale` is never refused."""
+    owners = [m for m in managers if "f:replicas" in ((m.get("fieldsV1") or {}).get("f:spec") or ())]
+    return bool(owners) and all(owner.get("subresource") != "scale" for owner in owners)
