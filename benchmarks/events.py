@@ -14,6 +14,8 @@ from benchmarks import bodies
 from benchmarks.rig import Row, cpu_seconds, percentile, rig
 from sidestep.kube.resources import PODS
 from sidestep.lab.processes import free_port
+from sidestep.model.detour import Detour, NodeRecord, detour_name, dump_detour
+from sidestep.model.workload import group_ref
 from tests.support import build
 from tests.support.kube import Kube, eventually
 from tests.support.world import HOME, metric, token_of
@@ -37,6 +39,20 @@ def record(world, name, ready, **spec):
         eventually(lambda: sum(line.startswith('{"type":"DELETED"') for line in lines) == RECORDED)
     (world.lab.processes.folder / name).write_text("".join(lines))
     return len(lines), sum(map(len, lines)) / len(lines) / 1000
+
+
+def add_detour(world, node):
+    now, workload = time.time(), group_ref("other")
+    avoided = NodeRecord(
+        name=node,
+        node_uid=world.kube.get("Node", node)["metadata"]["uid"],
+        reason="OutOfcpu",
+        since=now,
+        last_failure_at=now,
+        expires_at=now + 3600,
+    )
+    place = {"namespace": world.namespace, "name": detour_name(workload)}
+    world.kube.create(dump_detour(Detour(**place, workload=workload, mode="Enforce", nodes=(avoided,))))
 
 
 def review_times(world, namespace, going):
@@ -92,19 +108,24 @@ def run():
 
         plain = world.python("plain", "benchmarks.plain", "watch", kubeconfig)
         processes.wait_for(lambda: "watching" in processes.log("plain").read_text(), "the watch", "plain")
-        for name, title in (
-            ("routine", "A pod event that needs no decision"),
-            ("unschedulable", "  of unschedulable pods, through kopf"),
-        ):
+
+        def cost(name, title):
             before = cpu_seconds(operator.process.pid), cpu_seconds(plain.pid)
             events, _ = play(name)
             ours = (cpu_seconds(operator.process.pid) - before[0]) / events * 1e6
             theirs = (cpu_seconds(plain.pid) - before[1]) / events * 1e6
             target = ("at most 2x", ours <= 2 * theirs) if name == "routine" else ()
             measured = f"{ours:.0f} us ({ours / theirs:.2f}x)"
-            yield Row(
+            return Row(
                 f"{title}, {sizes[name][1]:.1f} kB", measured, f"a plain watch: {theirs:.0f} us", *target
             )
+
+        yield cost("routine", "A pod event that needs no decision")
+        yield cost("unschedulable", "  of unschedulable pods, through kopf")
+        # The rest runs as in a storm, with another workload of the namespace avoiding a node.
+        add_detour(world, "n1")
+        eventually(lambda: metric(operator, "sidestep_store_objects", resource="detours"))
+        yield cost("routine", "  with no decision, beside another workload's Detour")
         processes.kill("plain")
 
         until = time.monotonic() + SECONDS
@@ -116,8 +137,8 @@ def run():
                 f"{title}, at {playing.result()[1]:,.0f} pod events a second",
                 f"{busy:.2f} ms ({busy / quiet:.2f}x)",
                 f"quiet: {quiet:.2f} ms",
-                "at most 3x",
-                busy <= 3 * quiet,
+                f"at most 3x, at {RATE:,}",
+                busy <= 3 * quiet and playing.result()[1] >= 0.95 * RATE,
             )
 
         missed, created, unsteered = world.failed_open(), 0, 0
@@ -127,4 +148,5 @@ def run():
             created, unsteered = created + 1, unsteered + ("affinity" not in pod["spec"])
             time.sleep(0.01)
         missed = max(world.failed_open() - missed, unsteered)
+        assert world.kube.list("Detour")
         yield Row(f"  time-outs, creating {created} pods meanwhile", str(missed), "", "none", not missed)

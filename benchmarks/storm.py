@@ -70,7 +70,8 @@ def storm(workloads, bad, nodes, lying_around=0):
             litter(world, workloads, lying_around)
         pid = world.operator().process.pid
         time.sleep(3)
-        quiet, _, _ = bring_up(world, workloads)
+        quiet, all_run, _ = bring_up(world, workloads)
+        assert all_run, "the quiet cluster gives no baseline"
         scale(world, workloads, 0)
         assert not world.kube.list("Detour")
         for number in range(bad):

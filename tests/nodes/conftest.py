@@ -7,7 +7,7 @@ import pytest
 from sidestep.lab.debian import run
 from sidestep.lab.real_nodes import start_real_lab
 from tests.support.kube import Kube, eventually
-from tests.support.world import HOME, ROOT
+from tests.support.world import HOME, ROOT, shows_failure
 
 
 @pytest.fixture(scope="session")
@@ -39,4 +39,4 @@ def kube(cluster):
     print(*(json.dumps(record["status"]) for record in kube.list("NodeHealth")), sep="\n")
     logs = cluster.container_logs(HOME)
     print(logs[-8000:])
-    assert "Traceback" not in logs and "is forbidden: User" not in logs
+    assert not shows_failure(logs) and "is forbidden: User" not in logs

@@ -71,6 +71,11 @@ def with_fault(code):
     return ("-c", f"{code}\nfrom sidestep.app.main import main\nmain()")
 
 
+def shows_failure(logs):
+    """Whether an operator has logged a crash, or a review that it could not answer."""
+    return "Traceback" in logs or "and admits unchanged" in logs
+
+
 def metric(operator, name, **labels):
     """The sum of the samples that have these labels."""
     families = text_string_to_metric_families(operator.fetch("/metrics")[1])
@@ -216,5 +221,4 @@ def world_in(lab):
     forbidden = set(re.findall(r'is forbidden: User \S+ cannot \w+ resource \\?"([\w/]+)', logs))
     if lab.plane.api_server_starts > starts:  # While it starts, it forbids all until it has read RBAC.
         forbidden.clear()
-    failed = "Traceback" in logs or "and admits unchanged" in logs
-    assert world.expects_errors or not (failed or forbidden - world.withdrawn)
+    assert world.expects_errors or not (shows_failure(logs) or forbidden - world.withdrawn)
