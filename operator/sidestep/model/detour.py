@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 
 import msgspec
 
@@ -121,6 +122,7 @@ def workload_id(workload: Ref) -> tuple[str, str, str, str]:
     return workload.group, workload.kind, workload.name, workload.uid
 
 
+@lru_cache(maxsize=1024)
 def detour_name(workload: Ref) -> str:
     """Return the name of the workload's Detour, which is the same for every version of its API group."""
     digest = hashlib.sha256("/".join(workload_id(workload)).encode())

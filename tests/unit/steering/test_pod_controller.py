@@ -2,6 +2,7 @@ import pytest
 
 from sidestep.kube.client import ApiError
 from sidestep.model import names
+from sidestep.model.detour import Detour, NodeRecord, detour_name
 from tests.support.scene import REJECTED
 from tests.unit.steering.rig import Rig
 
@@ -108,3 +109,20 @@ def test_one_of_many_workloads_opts_in_within_ten_seconds(right, at):
         steps.append((25, lambda: setattr(rig.api, "may_watch", False)))
     assert at < run(rig, at + 15, *steps)[0] <= at + 10
     assert len(rig.api.watches) <= 2
+
+
+def test_another_workloads_detour_costs_no_look_at_each_pod_and_a_pods_own_counts_at_once(monkeypatch):
+    def add_detour(workload):
+        avoided = (NodeRecord(name="n1", expires_at=rig.now + 600),)
+        name = detour_name(workload)
+        rig.store.detours.put(Detour(namespace="ns", name=name, uid=name, workload=workload, nodes=avoided))
+
+    rig, looks = Rig(), []
+    add = rig.pods.queue.add
+    monkeypatch.setattr(rig.pods.queue, "add", lambda *args: looks.append(rig.clock.elapsed) or add(*args))
+    add_detour(rig.another_owner("db"))
+    pods = [(at, lambda: rig.running("n0", ready_since=1)) for at in (1, 1.5, 2, 3)]
+    grouped = (2.2, lambda: rig.running("n0", ready_since=1, annotations={names.WORKLOAD_GROUP: "ci"}))
+    assert run(rig, 4, *pods, grouped, (2.5, lambda: add_detour(rig.owner.ref))) == [3]
+    # The second look is the one that any new controller gets, for a mistyped annotation.
+    assert looks == pytest.approx([1, 1.5, 2.2, 3])

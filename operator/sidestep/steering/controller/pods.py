@@ -1,6 +1,6 @@
 """The pod controller: finds the few pods that need a decision, and queues their workloads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from cachetools import TTLCache
@@ -42,7 +42,7 @@ class PodController:
     """Watches pods and their events, reads the owners of those that matter, and passes them on.
 
     A pod matters if it has failed, is or was deleted stuck, is not Ready, waits because of Sidestep, is gated
-    during a quarantine, or is in a namespace that has Detours. `hand_over(key, pod_uid)` queues its workload.
+    during a quarantine, or its workload may have a Detour. `hand_over(key, pod_uid)` queues that workload.
     Followers only collect failures.
     """
 
@@ -66,6 +66,10 @@ class PodController:
         self._annotations_checked: TTLCache[object, bool] = TTLCache(
             maxsize=10_000, ttl=ANY_AGE, timer=runtime.clock.monotonic
         )
+        # The workload of each controller's pods, as it was last found.
+        self._workloads: TTLCache[Hashable, Key] = TTLCache(
+            maxsize=10_000, ttl=RECHECK, timer=runtime.clock.monotonic
+        )
         self._loops = pinned.RejectionLoops(runtime.clock.monotonic)
         # The pods that began a rejection loop, until their workload's owner has been told.
         self._looping: TTLCache[str, Pod] = TTLCache(
@@ -78,6 +82,7 @@ class PodController:
 
     def look_at_all(self) -> None:
         """Queue every pod that matters, as is needed after a change of leader or of policy."""
+        self._workloads.clear()
         for pod in self._store.pods:
             self._queue_if_relevant(pod)
         for uid in self._failures:
@@ -122,7 +127,7 @@ class PodController:
             return
         if (
             held_by_us(pod)
-            or self._cache.concerns(pod.namespace)
+            or self._may_have_detour(pod)
             or self._can_be_patched(pod)
             or (added and self._has_unchecked_annotations(pod))
         ):
@@ -131,6 +136,18 @@ class PodController:
             self.queue.add(pod.uid, patience(evidence, self._clock.now()))
         elif sign := earliest_sign(pod, self._store):
             self.queue.add(pod.uid, max(sign.due - self._clock.now(), RECHECK))
+
+    def _may_have_detour(self, pod: Pod) -> bool:
+        """Check whether the pod's workload has a Detour, or its namespace if the workload is not known."""
+        if not self._cache.concerns(pod.namespace):
+            return False
+        key = self._workloads.get(self._same_workload(pod))
+        return key is None or self._cache.has(key)
+
+    def _same_workload(self, pod: Pod) -> Hashable:
+        """Return a value that only pods of the same workload share."""
+        groups = pod.annotations.get(names.WORKLOAD_GROUP), self._store.pods_by_group.names_of(pod)
+        return pod.namespace, pod.controller or pod.uid, pod.annotations.get(names.POLICY), groups
 
     def _has_unchecked_annotations(self, pod: Pod) -> bool:
         """Check whether this is the first pod seen of its controller, or with these annotations.
@@ -191,7 +208,7 @@ class PodController:
                 top.ref, pod.namespace, EventReason.OWNER_NOT_READABLE, text, warning=True
             )
 
-        key = (pod.namespace, subject.workload)
+        key = self._workloads[self._same_workload(pod)] = (pod.namespace, subject.workload)
         opted_in = subject.mode > Mode.DISABLED and not subject.alone
         if self._looping.pop(uid, None) and opted_in:
             text = pinned.describe(pod)

@@ -65,6 +65,10 @@ class DetourCache:
         """Check whether the namespace has any Detour or draft."""
         return bool(self._store.detours.within(namespace)) or namespace in self._drafts
 
+    def has(self, key: Key) -> bool:
+        """Check whether the workload has a Detour or a draft."""
+        return self.stored(key) is not None or (key[0] in self._drafts and self.has_draft(key))
+
     def in_force(self, key: Key) -> Detour | None:
         """Return the workload's Detour if one of its records or back-offs has not expired."""
         return self._in_force.get(WorkloadKey(key))
