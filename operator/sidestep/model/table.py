@@ -28,7 +28,7 @@ class Index(Generic[R]):
         return self._groups.keys()
 
     def update(self, old: R | None, new: R | None) -> None:
-        if old:
+        if old and self._groups:
             for key in self._keys_of(old):
                 if (group := self._groups.get(key)) and group.pop(old.uid, None) and not group:
                     del self._groups[key]

@@ -102,7 +102,8 @@ class WorkloadController:
             self.queue.add(key_of(detour), 1)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        self._ready.pod_changed(old, new, self._clock.now(), self._store.defaults.stuck_after)
+        if old and old.ready_since:
+            self._ready.pod_changed(old, new, self._clock.now(), self._store.defaults.stuck_after)
 
     def _detour_changed(self, old: Detour | None, new: Detour | None) -> None:
         if detour := new or old:

@@ -19,6 +19,8 @@ def held_by_us(pod: Pod) -> bool:
 
 def suspicion(pod: Pod, store: Store) -> Evidence | None:
     """Return the evidence against the pod's node that would count soonest under any policy."""
+    if not pod.node:
+        return None
     events = store.events_by_pod[pod.namespace, pod.uid]
     if pod.started_at and not (pod.troubles or pod.reason or events):
         return None
