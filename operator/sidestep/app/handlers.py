@@ -12,6 +12,7 @@ from typing import Any
 import kopf
 
 from sidestep.model.claim import Claim
+from sidestep.model.names import EXCLUSIONS
 from sidestep.model.node import Node
 from sidestep.model.pod import Pod, without_field_managers
 from sidestep.model.record import Json
@@ -39,7 +40,7 @@ async def on_resource_claim_event(event: Any, namespace: str | None, param: Feed
 
 
 def is_routine(pod: Json) -> bool:
-    """Return whether the pod is simply starting, running or leaving, with no failure, gate or claim.
+    """Return whether the pod is simply waiting, starting, running or leaving, with no failure, gate or claim.
 
     This only chooses the way in. A wrong yes loses nothing, since the pod is parsed and stored all the same.
     """
@@ -51,7 +52,8 @@ def is_routine(pod: Json) -> bool:
     if status.get("phase") == "Failed":
         return False
     if not spec.get("nodeName"):
-        return not status.get("conditions")  # The scheduler adds one when it finds no node.
+        # The scheduler adds a condition when it finds no node. That matters only if we have excluded some.
+        return not (status.get("conditions") and EXCLUSIONS in (pod["metadata"].get("annotations") or ()))
     for key in ("initContainerStatuses", "containerStatuses"):
         for container in status.get(key) or ():
             state = container.get("state") or {}

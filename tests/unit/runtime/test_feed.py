@@ -148,7 +148,6 @@ def waiting(reason, key="containerStatuses"):
     ("spec", "status", "routine"),
     [
         ({}, {"phase": "Pending"}, True),
-        ({}, {"conditions": [{"type": "PodScheduled", "status": "False"}]}, False),
         ({"schedulingGates": [{"name": "any"}]}, {}, False),
         ({"nodeName": "n0", "resourceClaims": [{"name": "gpu"}]}, {}, False),
         ({"nodeName": "n0"}, waiting("ContainerCreating"), True),
@@ -201,3 +200,14 @@ def test_parse_pod_reads_nothing_of_the_field_managers_but_who_set_the_node_name
     body["metadata"]["managedFields"] = [Watched(any=1)]
     parse_pod(body)
     assert read == {"fieldsV1", "f:spec", "f:nodeName"}
+
+
+def test_an_unschedulable_pod_is_routine_unless_it_has_our_exclusions():
+    waits = {
+        "metadata": {},
+        "spec": {},
+        "status": {"conditions": [{"type": "PodScheduled", "status": "False"}]},
+    }
+    assert handlers.is_routine(waits)
+    waits["metadata"]["annotations"] = {"sidestep.dev/exclusions": '{"required":["n0"]}'}
+    assert not handlers.is_routine(waits)
