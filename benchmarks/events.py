@@ -85,10 +85,13 @@ def run():
         world.nodes(10)
         sizes = {
             "routine": record(world, "routine", lambda pod: pod["status"]["phase"] == "Running"),
-            "unschedulable": record(
-                world, "unschedulable", lambda pod: "conditions" in pod["status"], nodeSelector={"no": "node"}
+            "gated": record(
+                world, "gated", lambda pod: True, schedulingGates=[{"name": "example.com/queue"}]
             ),
         }
+        both = b"".join((processes.folder / name).read_bytes() for name in sizes)
+        (processes.folder / "mixed").write_bytes(both)
+        sizes["mixed"] = (both.count(b"\n"),)
         steered, port = world.add_namespace(build.STEER), free_port()
         world.quarantine("n0")
         world.halt("kube-controller-manager", "kube-scheduler", "kubelets")
@@ -100,7 +103,7 @@ def run():
         def play(name):
             """Returns the number of events, and how many the operator took a second."""
             held = metric(operator, "sidestep_store_objects", resource="pods")
-            rounds = RATE * SECONDS // sizes[name][0] // (1 if name == "routine" else 2)
+            rounds = RATE * SECONDS // sizes[name][0] // (2 if name == "gated" else 1)
             sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds)
             ended = time.monotonic()
             eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + 1)
@@ -121,7 +124,7 @@ def run():
             )
 
         yield cost("routine", "A pod event that needs no decision")
-        yield cost("unschedulable", "  of unschedulable pods, through kopf")
+        yield cost("gated", "  of gated pods, through kopf")
         # The rest runs as in a storm, with another workload of the namespace avoiding a node.
         add_detour(world, "n1")
         eventually(lambda: metric(operator, "sidestep_store_objects", resource="detours"))
@@ -130,7 +133,11 @@ def run():
 
         until = time.monotonic() + SECONDS
         quiet = percentile(review_times(world, steered, lambda: time.monotonic() < until), 0.99)
-        for name, title in (("routine", "Webhook p99"), ("unschedulable", "  with those through kopf")):
+        for name, title in (
+            ("routine", "Webhook p99"),
+            ("mixed", f"  with {sizes['gated'][0] / sizes['mixed'][0]:.0%} of them through kopf"),
+            ("gated", "  with all through kopf"),
+        ):
             playing = pool.submit(play, name)
             busy = percentile(review_times(world, steered, lambda job=playing: not job.done()), 0.99)
             yield Row(
@@ -142,7 +149,7 @@ def run():
             )
 
         missed, created, unsteered = world.failed_open(), 0, 0
-        playing = pool.submit(play, "routine")
+        playing = pool.submit(play, "mixed")
         while not playing.done():
             pod = world.kube.call("POST", PODS.path(steered), bodies.pod(created, steered), dryRun="All")
             created, unsteered = created + 1, unsteered + ("affinity" not in pod["spec"])
