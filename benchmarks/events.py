@@ -104,9 +104,11 @@ def run():
             """Returns the number of events, and how many the operator took a second."""
             held = metric(operator, "sidestep_store_objects", resource="pods")
             rounds = RATE * SECONDS // sizes[name][0] // (2 if name == "gated" else 1)
-            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds)
+            # More pods stay at the end than a recording ever has, so only the last event gives that count.
+            stay = RECORDED + 1
+            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds, staying=stay)
             ended = time.monotonic()
-            eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + 1)
+            eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + stay)
             return sent["events"], sent["events"] / (sent["seconds"] + time.monotonic() - ended)
 
         plain = world.python("plain", "benchmarks.plain", "watch", kubeconfig)
@@ -156,4 +158,5 @@ def run():
             time.sleep(0.01)
         missed = max(world.failed_open() - missed, unsteered)
         assert world.kube.list("Detour")
-        yield Row(f"  time-outs, creating {created} pods meanwhile", str(missed), "", "none", not missed)
+        title = f"  time-outs, creating {created} pods during the mix, at {playing.result()[1]:,.0f} a second"
+        yield Row(title, str(missed), "", "none", not missed)

@@ -58,13 +58,14 @@ class Replay:
         for uid, line in recorded:
             yield _VERSION.sub(b"%d" % next(self._numbers), line.replace(uid, prefix, 1), count=1)
 
-    async def _play(self, name, rate, rounds):
-        """Sends the recording that many times, and then its first event again, for a pod that stays."""
+    async def _play(self, name, rate, rounds, staying):
+        """Sends the recording that many times, and then its first event for each of the pods that stay."""
         lines = (self._folder / name).read_bytes().splitlines(keepends=True)
         recorded = [(_UID.search(line)[1], line) for line in lines]
         events = [line for _ in range(int(rounds)) for line in self._lines(recorded)]
-        last = next(self._lines(recorded))
-        events.append(last.replace(b'"name":"', b'"name":"last%d-' % next(self._numbers), 1))
+        for _ in range(int(staying)):
+            last = next(self._lines(recorded))
+            events.append(last.replace(b'"name":"', b'"name":"last%d-' % next(self._numbers), 1))
         started = time.monotonic()
         for count, line in enumerate(events):
             if (early := started + count / int(rate) - time.monotonic()) > 0:
