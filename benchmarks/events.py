@@ -21,6 +21,8 @@ from tests.support.kube import Kube, eventually
 from tests.support.world import HOME, metric, token_of
 
 RATE, SECONDS, RECORDED = 2000, 10, 100
+# More pods stay after a replay than a recording ever has, so only its last event gives that count.
+STAY = RECORDED + 1
 
 
 def record(world, name, ready, **spec):
@@ -79,6 +81,16 @@ def review_times(world, namespace, going):
     return asyncio.run(call())
 
 
+def create_pods(world, namespace, going):
+    """Creates pods as dry runs, for as long as `going()`. Returns whether each was steered."""
+    steered = []
+    while going():
+        pod = world.kube.call("POST", PODS.path(namespace), bodies.pod(len(steered), namespace), dryRun="All")
+        steered.append("affinity" in pod["spec"])
+        time.sleep(0.01)
+    return steered
+
+
 def run():
     with rig() as world, ThreadPoolExecutor(1) as pool:
         lab, processes = world.lab, world.lab.processes
@@ -100,23 +112,29 @@ def run():
         kubeconfig = lab.plane.write_kubeconfig("replayed", token_of(world.kube, "sidestep", HOME), port)
         operator = world.operator("--watch-timeout=1h", kubeconfig=kubeconfig)
 
-        def play(name):
-            """Returns the number of events, and how many the operator took a second."""
+        def send(name):
+            rounds = RATE * SECONDS // sizes[name][0]
+            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds, staying=STAY)
+            return sent["events"], time.monotonic() - sent["seconds"]
+
+        def play(name, meanwhile=lambda going: None):
+            """Returns the number of events, how many the operator took a second, and what `meanwhile` gave.
+
+            That runs only while events are sent: polling the metrics afterwards would delay its calls.
+            """
             held = metric(operator, "sidestep_store_objects", resource="pods")
-            rounds = RATE * SECONDS // sizes[name][0] // (2 if name == "gated" else 1)
-            # More pods stay at the end than a recording ever has, so only the last event gives that count.
-            stay = RECORDED + 1
-            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds, staying=stay)
-            ended = time.monotonic()
-            eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + stay)
-            return sent["events"], sent["events"] / (sent["seconds"] + time.monotonic() - ended)
+            sending = pool.submit(send, name)
+            result = meanwhile(lambda: not sending.done())
+            events, started = sending.result()
+            eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + STAY)
+            return events, events / (time.monotonic() - started), result
 
         plain = world.python("plain", "benchmarks.plain", "watch", kubeconfig)
         processes.wait_for(lambda: "watching" in processes.log("plain").read_text(), "the watch", "plain")
 
         def cost(name, title):
             before = cpu_seconds(operator.process.pid), cpu_seconds(plain.pid)
-            events, _ = play(name)
+            events, _, _ = play(name)
             ours = (cpu_seconds(operator.process.pid) - before[0]) / events * 1e6
             theirs = (cpu_seconds(plain.pid) - before[1]) / events * 1e6
             target = ("at most 2x", ours <= 2 * theirs) if name == "routine" else ()
@@ -140,23 +158,19 @@ def run():
             ("mixed", f"  with {sizes['gated'][0] / sizes['mixed'][0]:.0%} of them through kopf"),
             ("gated", "  with all through kopf"),
         ):
-            playing = pool.submit(play, name)
-            busy = percentile(review_times(world, steered, lambda job=playing: not job.done()), 0.99)
+            _, rate, times = play(name, lambda going: review_times(world, steered, going))
+            busy = percentile(times, 0.99)
             yield Row(
-                f"{title}, at {playing.result()[1]:,.0f} pod events a second",
+                f"{title}, at {rate:,.0f} pod events a second",
                 f"{busy:.2f} ms ({busy / quiet:.2f}x)",
                 f"quiet: {quiet:.2f} ms",
                 f"at most 3x, at {RATE:,}",
-                busy <= 3 * quiet and playing.result()[1] >= 0.95 * RATE,
+                busy <= 3 * quiet and rate >= 0.95 * RATE,
             )
 
-        missed, created, unsteered = world.failed_open(), 0, 0
-        playing = pool.submit(play, "mixed")
-        while not playing.done():
-            pod = world.kube.call("POST", PODS.path(steered), bodies.pod(created, steered), dryRun="All")
-            created, unsteered = created + 1, unsteered + ("affinity" not in pod["spec"])
-            time.sleep(0.01)
-        missed = max(world.failed_open() - missed, unsteered)
+        before = world.failed_open()
+        _, rate, patched = play("mixed", lambda going: create_pods(world, steered, going))
+        missed = max(world.failed_open() - before, patched.count(False))
         assert world.kube.list("Detour")
-        title = f"  time-outs, creating {created} pods during the mix, at {playing.result()[1]:,.0f} a second"
+        title = f"  time-outs, creating {len(patched)} pods during the mix, at {rate:,.0f} a second"
         yield Row(title, str(missed), "", "none", not missed)
