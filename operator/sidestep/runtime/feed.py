@@ -17,7 +17,7 @@ from sidestep.runtime.mirror import Mirror
 from sidestep.runtime.pacing import Pacer
 
 # kopf starts a task for each event that it reads, and all of them would run before the next admission review.
-_MAX_IN_KOPF = 4
+_MAX_IN_KOPF = 2
 # Seconds to wait for kopf to call the handler. It pauses an object's handling after an error of its own.
 _HANDLED_WITHIN = 5.0
 # Seconds between the bookmarks that tell kopf how far a busy watch has come.
