@@ -55,6 +55,22 @@ def test_workloads_that_got_in_unjudged_are_counted_reserved_for_and_warned_on(w
     assert unjudged(successor) == 1
 
 
+def test_a_scale_just_after_a_creation_neither_hides_it_nor_is_blamed_on_it(world, kube):
+    set_quota(kube, {"requests.cpu": "10"})
+    (operator,) = world.replicas("--lease-duration=60s", count=1)
+    await_quota_webhook(kube, [operator])
+    time.sleep(1)  # A creation time has whole seconds, and must be after the start of the leader's term.
+    world.service.backends = []
+    world.service.cut()
+
+    for name, replicas in (("empty", 0), ("large", 50)):
+        kube.create(deployment(name, replicas))
+        kube.patch("Deployment", name, {"spec": {"replicas": 51}}, sub="scale")
+    eventually(lambda: warned(kube) == ["large"] and kube.events("ExceedsQuota"))
+    assert unjudged(operator) == 1
+    assert [entry["name"] for entry in reservations(kube)] == ["large"]
+
+
 def test_growth_is_noticed_however_the_workload_became_subject_to_the_webhook(world, kube):
     def add(name, *, quota, annotations):
         namespaces[name] = kube.namespace = world.add_namespace()

@@ -14,7 +14,7 @@ def body(generation):
     return {"metadata": {"uid": "u", "generation": generation}}
 
 
-@pytest.mark.parametrize(("judged", "span"), [(1, (1, 30)), (25, (25, 30)), (30, None)])
+@pytest.mark.parametrize(("judged", "span"), [(1, (1, 30)), (10, (1, 30)), (25, (25, 30)), (30, None)])
 def test_a_ledger_entry_that_arrives_late_clears_the_changes_that_it_covers(judged, span):
     audit = Audit(SimpleNamespace(store=Store(), clock=SYSTEM_CLOCK), SimpleNamespace())
     audit.queue = SimpleNamespace(running=True, add=lambda *_: None)

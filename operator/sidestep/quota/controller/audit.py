@@ -6,6 +6,7 @@ counted, gets a reservation, and gets a warning if it does not fit.
 """
 
 import logging
+from collections.abc import Sequence
 from typing import Protocol
 
 from cachetools import TTLCache
@@ -37,6 +38,10 @@ _MAX_STEPS = 8
 
 # One workload's successive changes. Any of them may yet turn out to have been judged.
 _Steps = tuple[Change, ...]
+
+
+def _joined(steps: Sequence[Change]) -> Change:
+    return Change(steps[0].namespace, steps[-1].new, steps[0].old, scaled=all(step.scaled for step in steps))
 
 
 class AuditRuntime(ReviewRuntime, SubmissionRuntime, Protocol):
@@ -79,15 +84,14 @@ class Audit:
 
     def _unjudged(self, steps: _Steps) -> Change | None:
         """Return the steps that are not known to have been judged as one change, if there are any."""
-        if not (rest := [step for step in steps if not self._was_judged(step)]):
-            return None
-        return Change(rest[0].namespace, rest[-1].new, rest[0].old, scaled=any(step.scaled for step in rest))
+        rest = [step for step in steps if not self._was_judged(step)]
+        return _joined(rest) if rest else None
 
     def _submitted(self, change: Change) -> None:
         if self.queue.running and not self._was_judged(change):
             waiting, uid = self._waiting.setdefault(change.namespace, {}), change.new["metadata"]["uid"]
-            first, *later = (*waiting.get(uid, ()), change)
-            waiting[uid] = (first, *later[-_MAX_STEPS:])
+            steps = (*waiting.get(uid, ()), change)
+            waiting[uid] = (_joined(steps[:2]), *steps[2:]) if len(steps) > _MAX_STEPS else steps
             self.queue.add(change.namespace, _GRACE)
 
     def _gone(self, namespace: str, uid: str) -> None:
@@ -141,22 +145,28 @@ class Audit:
         runtime, client = self._runtime, self._runtime.client
         ledger = await read_ledger(client, namespace)
         self._note_entries(ledger)
-        if not (due := [(change, mode) for steps, mode in waiting if (change := self._unjudged(steps))]):
+        due = [(change, mode, steps) for steps, mode in waiting if (change := self._unjudged(steps))]
+        if not due:
             return True
         state = await read_survey(client, ledger, store=runtime.store)
-        bodies = [body for change, _ in due for body in (change.old, change.new)]
+        bodies = [body for change, *_ in due for body in (change.old, change.new)]
         defaults = await with_references(client, namespace, bodies, state.defaults(runtime.store))
         now = runtime.clock.now()
-        entries = [reservation(change, defaults, now) for change, _ in due]
+        entries = [reservation(change, defaults, now) for change, *_ in due]
         only = [entry.ownership.labels for entry in entries if entry] if crowded(runtime, state) else None
         headroom = await read_books(client, state, defaults, only=only)
         unjudged, short = [], []
-        for (change, mode), entry in zip(due, entries, strict=True):
+        for (change, mode, steps), entry in zip(due, entries, strict=True):
             verdict = judge(change, headroom, defaults, now)
             if verdict.refusal:
                 short.append((change, verdict.refusal))
             # What is only warned of gets no entry from the webhook either, so it may well have been judged.
-            if verdict.entry or (verdict.refusal and mode is Mode.ENFORCE and not change.may_be_autoscaling):
+            binding = (
+                judge(step, headroom, defaults, now)
+                for step in steps
+                if mode is Mode.ENFORCE and not (step.may_be_autoscaling or self._was_judged(step))
+            )
+            if verdict.entry or (verdict.refusal and any(step.needs for step in binding)):
                 unjudged.append(change)
                 if entry and not verdict.obstacles and len(headroom.entries) < MAX_ENTRIES:
                     headroom.add(entry)
@@ -168,6 +178,6 @@ class Audit:
         for change, refusal in short:
             reason = EventReason.ADMITTED_UNJUDGED if change in unjudged else EventReason.EXCEEDS_QUOTA
             warn_on(runtime, change, reason, refusal)
-        for change, _ in due:
+        for change, *_ in due:
             self._note(change)
         return True

@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import msgspec
+from cachetools import TTLCache
 
 from sidestep.kube.client import ApiError
 from sidestep.kube.resources import Resource
+from sidestep.model import names
 from sidestep.model.modes import Mode
 from sidestep.model.namespace import Namespace
+from sidestep.model.optin import OptIn
 from sidestep.model.policy import Policy
 from sidestep.model.record import Json, controller_of
 from sidestep.model.times import parse_time
@@ -64,6 +67,8 @@ class Submissions:
         self._limited_since: dict[str, float] = {}
         # Those of them whose workloads may have become subject to the webhook with no event of their own.
         self._to_read: set[str] = set()
+        # By policy, when it stopped being Disabled.
+        self._enabled_at: TTLCache[str, float] = TTLCache(1000, START_WITHIN, timer=runtime.clock.monotonic)
         # By watch and UID, the last state of each workload that has opted in. Encoded, it takes less memory.
         self._known: dict[_Scope, dict[str, bytes]] = {}
         # While catching up, the UIDs that a watch has reported on meanwhile.
@@ -113,13 +118,21 @@ class Submissions:
             self._to_read.discard(old.namespace)
 
     def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
-        if old and new and old.annotations != new.annotations and new.name in self._limited_since:
+        if not (old and new and new.name in self._limited_since):
+            return
+        if any(old.annotations.get(key) != new.annotations.get(key) for key in (names.QUOTA, names.POLICY)):
             self._begin(new.name)
 
     def _policy_changed(self, old: Policy | None, new: Policy | None) -> None:
         if old and old.settings.mode is Mode.DISABLED and not (new and new.settings.mode is Mode.DISABLED):
-            for namespace in self._limited_since:
-                self._begin(namespace)
+            self._enabled_at[old.name] = self._runtime.clock.now()
+            self._to_read.update(self._limited_since)
+
+    def _policy_enabled_at(self, meta: Json, found: OptIn) -> float:
+        """Return when the workload's policy stopped being Disabled, or any policy if it may have another."""
+        if found.mode is Mode.DISABLED or found.warnings or controller_of(meta):
+            return max(self._enabled_at.values(), default=0.0)
+        return self._enabled_at.get(found.policy, 0.0)
 
     def _begin(self, namespace: str) -> None:
         """Check the namespace's workloads from now on. Until now the webhook may rightly have passed them."""
@@ -209,19 +222,21 @@ class Submissions:
         if exemption(body, kinds=runtime.store.defaults.quota_kinds):
             return None
         managers = meta.pop("managedFields", None) or ()
+        old = msgspec.json.decode(stored) if stored else None
+        writes = meta.get("generation", 0) - old["metadata"].get("generation", 0) if old else 0
         change = Change(namespace, body)
-        if consent(change, (), runtime.store, now)[0] is not Mode.DISABLED:
+        mode, found = consent(change, (), runtime.store, now)
+        if stored and writes < 0:  # `_catch_up` was ahead of this watch.
+            known[meta["uid"]] = stored
+        elif mode is not Mode.DISABLED:
             known[meta["uid"]] = msgspec.json.encode(body)
         elif not controller_of(meta):
             return None
         if kind == "ADDED":
-            since = max(self._since, self._limited_since[namespace], now - START_WITHIN)
+            opted_in_at = max(self._limited_since[namespace], self._policy_enabled_at(meta, found))
+            since = max(self._since, opted_in_at, now - START_WITHIN)
             return change if parse_time(meta.get("creationTimestamp")) >= since else None
-        if stored is None:
-            return None
-        old = msgspec.json.decode(stored)
-        # `_catch_up` may have been ahead of this watch.
-        if old["metadata"].get("generation", 0) >= meta.get("generation", 0):
+        if old is None or writes <= 0:
             return None
         scaled = changed_fields(old, body) == {"replicas"} and not _replicas_were_edited(managers)
         change = Change(namespace, body, old, scaled=scaled)
