@@ -3,6 +3,8 @@ import pytest
 from sidestep.kube.client import ApiError
 from sidestep.model import names
 from sidestep.model.detour import Detour, NodeRecord, detour_name
+from sidestep.model.namespace import Namespace
+from sidestep.model.workload import group_ref
 from tests.support.scene import REJECTED
 from tests.unit.steering.rig import Rig
 
@@ -126,3 +128,17 @@ def test_another_workloads_detour_costs_no_look_at_each_pod_and_a_pods_own_count
     assert run(rig, 4, *pods, grouped, (2.5, lambda: add_detour(rig.owner.ref))) == [3]
     # The second look is the one that any new controller gets, for a mistyped annotation.
     assert looks == pytest.approx([1, 1.5, 2.2, 3])
+
+
+def test_a_pod_counts_at_once_when_its_namespace_has_just_joined_a_group_with_a_detour():
+    def annotate(annotations):
+        rig.store.namespaces.put(Namespace(name="ns", uid="ns", annotations=annotations))
+
+    rig, group = Rig(), group_ref("ci")
+    annotate({})
+    avoided = (NodeRecord(name="n1", expires_at=rig.now + 600),)
+    rig.store.detours.put(
+        Detour(namespace="ns", name=detour_name(group), uid="d", workload=group, nodes=avoided)
+    )
+    pods = [(at, lambda: rig.running("n0", ready_since=1)) for at in (1, 1.5, 3)]
+    assert run(rig, 4, *pods, (2, lambda: annotate({names.WORKLOAD_GROUP: "ci"}))) == [3]

@@ -79,6 +79,8 @@ class PodController:
         self._store.events.listen(self._event_changed)
         self._gated = self._store.pods.index(lambda pod: (True,) if pod.gates else ())
         self._store.node_health.listen(self._health_changed)
+        # A namespace's annotations can put its pods into a group.
+        self._store.namespaces.listen(lambda old, new: self._workloads.clear() if old and new else None)
 
     def look_at_all(self) -> None:
         """Queue every pod that matters, as is needed after a change of leader or of policy."""
