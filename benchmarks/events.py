@@ -144,11 +144,11 @@ def run():
             )
 
         yield cost("routine", "A pod event that needs no decision")
-        yield cost("gated", "  of gated pods, through kopf")
+        yield cost("gated", "  of gated pods during a quarantine, through kopf")
         # The rest runs as in a storm, with another workload of the namespace avoiding a node.
         add_detour(world, "n1")
         eventually(lambda: metric(operator, "sidestep_store_objects", resource="detours"))
-        yield cost("routine", "  with no decision, beside another workload's Detour")
+        yield cost("routine", "  with no decision, of one workload beside another's Detour")
         processes.kill("plain")
 
         until = time.monotonic() + SECONDS
@@ -173,4 +173,4 @@ def run():
         missed = max(world.failed_open() - before, patched.count(False))
         assert world.kube.list("Detour")
         title = f"  time-outs, creating {len(patched)} pods during the mix, at {rate:,.0f} a second"
-        yield Row(title, str(missed), "", "none", not missed)
+        yield Row(title, str(missed), "", f"none, at {RATE:,}", not missed and rate >= 0.95 * RATE)

@@ -8,7 +8,6 @@ import time
 from benchmarks import seed
 from benchmarks.rig import Row, cpu_seconds, idle_share, megabytes, rig, stop
 from sidestep.kube.client import PAGE_SIZE
-from sidestep.kube.node_pods import MOST_PODS
 from sidestep.kube.webhooks import TIMEOUT_SECONDS
 from sidestep.lab.cluster import webhook_flag
 from tests.support import build
@@ -61,7 +60,7 @@ def commands(world, operator):
         assert result.returncode == 0 and "may not list pods" not in result.stdout, result
         wide = [url for url in urls if not re.search(r"/namespaces/|nodeName(=|%3D)n", url)]
         assert all(f"limit={PAGE_SIZE}" in url for url in wide), wide
-        listed, allowed = len(wide) * PAGE_SIZE, MOST_PODS if command.endswith("/large") else 0
+        listed, allowed = len(wide) * PAGE_SIZE, 10_000 if command.endswith("/large") else 0
         narrow = f"{len(urls) - len(wide)} listings of one namespace or node"
         measured = f"{listed:,} of all pods, {narrow}; {seconds:.1f} s"
         yield Row(f"  sidestep {command}", measured, "", f"at most {allowed:,} of all", listed <= allowed)
