@@ -1,6 +1,7 @@
 """What a bad node costs, with the default policy and one-pod Jobs that have no retry."""
 
 import signal
+import time
 
 import pytest
 
@@ -60,6 +61,26 @@ def test_a_bad_node_costs_a_few_pods_once_and_is_used_again_after_its_repair(wor
         eventually(lambda: len(jobs.on("n0")) > cost)
     eventually(lambda: len(lost(jobs.pods())) <= cost and not probe_pods(kube))
     assert len(kube.events("NodeReleased", "default")) >= 1
+
+
+def test_a_run_of_steered_pods_costs_each_quarantine_one_write(world, kube):
+    bad = [f"n{number}" for number in range(1, 16)]  # With this many, a pause in the pods is 3 s.
+    world.nodes(len(bad) + 1)
+    for name in bad:
+        kube.create({"kind": "NodeHealth", "metadata": {"name": name}, "spec": {"override": "Quarantine"}})
+    world.operator()
+    eventually(lambda: set(quarantined(kube)) == set(bad))
+
+    def writes():
+        return [record["metadata"]["generation"] for record in kube.list("NodeHealth")]
+
+    before, pods, until = writes(), 0, time.monotonic() + 8
+    while time.monotonic() < until:
+        kube.create(build.pod(f"p{pods}", build.STEER))
+        pods += 1
+        time.sleep(0.2)
+    eventually(lambda: all(incident(kube, name).get("podsSteered") == pods for name in bad))
+    assert writes() == [generation + 1 for generation in before]
 
 
 def test_under_observe_no_pod_is_steered_and_the_incident_counts_what_enforcing_would_have_saved(world, kube):

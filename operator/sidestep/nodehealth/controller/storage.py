@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from sidestep.kube.client import ApiError, if_unchanged
 from sidestep.kube.resources import NODE_HEALTHS
 from sidestep.kube.sources import NODE_HEALTH
-from sidestep.model.nodehealth import State, dump_node_health, dump_part
+from sidestep.model.nodehealth import State, Status, dump_node_health, dump_part
 from sidestep.model.record import Json
 from sidestep.nodehealth.core.case import Case
 from sidestep.nodehealth.core.monitor import Change, Monitor
 from sidestep.nodehealth.core.overview import outdated
+from sidestep.nodehealth.core.pacing import CountPacer
 from sidestep.runtime.manager import HasClock, HasStore, HasWriter
 from sidestep.runtime.queue import WorkQueue
 
@@ -31,6 +32,7 @@ class Storage:
         self._runtime = runtime
         self._store = runtime.store
         self._monitor: Monitor | None = None
+        self._pacer = CountPacer()
         self._queue: WorkQueue[str] = WorkQueue("node-health", self._save, clock=runtime.clock)
 
     async def run(self, monitor: Monitor) -> None:
@@ -42,11 +44,12 @@ class Storage:
         try:
             await self._queue.run(seed)
         finally:
-            self._monitor, self.refusal = None, ""
+            self._monitor, self._pacer, self.refusal = None, CountPacer(), ""
 
     def changed(self, change: Change) -> None:
         """Store a quarantine's beginning or end at once, and any other change a little later."""
         before, after = change.before, change.case.status
+        self._pacer.changed(change.case.name, before, after, self._runtime.clock.monotonic())
         if before.avoided_by != after.avoided_by:
             delay = 0.0
         elif State.QUARANTINED not in (before.state, after.state):
@@ -70,11 +73,14 @@ class Storage:
             if record.name not in monitor.cases:
                 await self._runtime.writer.delete(NODE_HEALTHS, record)
 
-    async def _save(self, name: str) -> None:
+    async def _save(self, name: str) -> float | None:
         monitor = self._monitor
         if not (monitor and (case := monitor.cases.get(name))):
-            return
-        status = case.status
+            return None
+        status, stored = case.status, self._store.node_health.named("", name)
+        before, now = stored.status if stored else Status(), self._runtime.clock.monotonic()
+        if wait := self._pacer.wait(name, before, status, now, pause=self._count_delay):
+            return wait
         try:
             await self._write(case)
         except ApiError as error:
@@ -83,6 +89,7 @@ class Storage:
             raise
         if case.status == status:
             monitor.forget_if_idle(name, self._runtime.clock.now())
+        return None
 
     async def _write(self, case: Case) -> None:
         writer, stored = self._runtime.writer, self._store.node_health.named("", case.name)
