@@ -1,5 +1,6 @@
 """Many workloads meet many bad nodes at once."""
 
+import statistics
 import time
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from tests.support import build
 from tests.support.kube import eventually
 
 REPLICAS, PATIENCE = 4, 180
+# Whether a node is stored as Suspect before its quarantine is a race, so one round's writes are too noisy.
+ROUNDS = 3
 
 
 class Storm(NamedTuple):
@@ -84,36 +87,39 @@ def storm(workloads, bad, nodes, lying_around=0):
         return Storm(quiet, seconds, all_run, cpu, failed, missed, *writes)
 
 
-def rows(title, found, bad):
+def rows(title, rounds, bad):
+    """Shows the worst of the rounds in each row."""
+    slowest = max(rounds, key=lambda found: found.seconds / found.quiet)
     yield Row(
         title,
-        f"{found.seconds:.1f} s ({found.seconds / found.quiet:.2f}x), {found.cpu:.1f} s CPU",
-        f"quiet cluster: {found.quiet:.1f} s",
+        f"{slowest.seconds:.1f} s ({slowest.seconds / slowest.quiet:.2f}x), {slowest.cpu:.1f} s CPU",
+        f"quiet cluster: {slowest.quiet:.1f} s",
         "at most 2x",
-        found.all_run and found.seconds <= 2 * found.quiet,
+        all(found.all_run for found in rounds) and slowest.seconds <= 2 * slowest.quiet,
     )
-    yield Row(
-        "  failed pods per bad node", f"{found.failed / bad:.1f}", "", "at most 15", found.failed <= 15 * bad
-    )
-    yield Row("  webhook time-outs and errors", str(found.missed), "", "none", not found.missed)
+    failed, missed = max(found.failed for found in rounds), max(found.missed for found in rounds)
+    yield Row("  failed pods per bad node", f"{failed / bad:.1f}", "", "at most 15", failed <= 15 * bad)
+    yield Row("  webhook time-outs and errors", str(missed), "", "none", not missed)
 
 
-def writes(found):
-    return f"{found.detour_writes} + {found.health_writes}"
+def writes(rounds):
+    """The mean number of all writes, and the same as text, by kind."""
+    detours = statistics.mean(found.detour_writes for found in rounds)
+    records = statistics.mean(found.health_writes for found in rounds)
+    return detours + records, f"{detours:.0f} + {records:.0f}"
 
 
 def run():
-    few, many = storm(50, 10, 50), storm(100, 10, 50)
+    few, many = ([storm(workloads, 10, 50) for _ in range(ROUNDS)] for workloads in (50, 100))
     yield from rows("Storm: 100 workloads, 10 bad nodes of 50", many, 10)
-    growth = (many.detour_writes + many.health_writes) / (few.detour_writes + few.health_writes)
-    baseline = f"half the workloads: {writes(few)}"
+    (half, baseline), (whole, measured) = writes(few), writes(many)
     yield Row(
         "  Detour + NodeHealth writes",
-        f"{writes(many)} ({growth:.2f}x)",
-        baseline,
+        f"{measured} ({whole / half:.2f}x)",
+        f"half the workloads: {baseline}",
         "under 1.5x",
-        growth < 1.5,
+        whole < 1.5 * half,
     )
-    large = storm(200, 20, 100, lying_around=12_000)
+    large = [storm(200, 20, 100, lying_around=12_000)]
     yield from rows("Storm: 200 workloads, 20 of 100, 12,000 Failed pods", large, 20)
-    yield Row("  Detour + NodeHealth writes", writes(large))
+    yield Row("  Detour + NodeHealth writes", writes(large)[1])
