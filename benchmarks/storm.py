@@ -88,7 +88,7 @@ def storm(workloads, bad, nodes, lying_around=0):
 
 
 def rows(title, rounds, bad):
-    """Shows the worst of the rounds in each row."""
+    """The rows for time, failed pods and time-outs, each from the round that was worst for it."""
     slowest = max(rounds, key=lambda found: found.seconds / found.quiet)
     yield Row(
         title,

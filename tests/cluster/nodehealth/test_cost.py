@@ -63,13 +63,29 @@ def test_a_bad_node_costs_a_few_pods_once_and_is_used_again_after_its_repair(wor
     assert len(kube.events("NodeReleased", "default")) >= 1
 
 
-def test_a_run_of_steered_pods_costs_each_quarantine_one_write(world, kube):
-    bad = [f"n{number}" for number in range(1, 16)]  # With this many, a pause in the pods is 3 s.
+def many_quarantines(world, kube):
+    """Starts an operator with so many that a pause in the steered pods is 3 s. Returns it and the nodes."""
+    bad = [f"n{number}" for number in range(1, 16)]
     world.nodes(len(bad) + 1)
     for name in bad:
         kube.create({"kind": "NodeHealth", "metadata": {"name": name}, "spec": {"override": "Quarantine"}})
-    world.operator()
+    operator = world.operator()
     eventually(lambda: set(quarantined(kube)) == set(bad))
+    return operator, bad
+
+
+def test_a_leader_that_is_stopped_stores_its_counts_of_steered_pods_first(world, kube):
+    operator, bad = many_quarantines(world, kube)
+    for number in range(3):
+        kube.create(build.pod(f"p{number}", build.STEER))
+    eventually(lambda: metric(operator, "sidestep_quarantine_pods_steered_total") == 3)
+    operator.process.terminate()
+    assert operator.process.wait(30) == 0
+    assert [incident(kube, name).get("podsSteered") for name in bad] == [3] * len(bad)
+
+
+def test_a_run_of_steered_pods_costs_each_quarantine_one_write(world, kube):
+    _, bad = many_quarantines(world, kube)
 
     def writes():
         return [record["metadata"]["generation"] for record in kube.list("NodeHealth")]

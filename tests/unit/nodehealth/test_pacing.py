@@ -50,3 +50,22 @@ def test_other_news_is_not_held_back(news):
     pacer.changed("n0", status(0), status(1), 0)
     assert pacer.wait("n0", status(0), status(1), 0, pause=2) == 2
     assert pacer.wait("n0", status(0), news, 0, pause=2) == 0
+
+
+def test_the_end_of_one_quarantine_lets_the_counts_of_the_others_through():
+    pacer = CountPacer()
+    for name in ("n0", "n1"):
+        pacer.changed(name, status(0), status(1), 0)
+    assert pacer.wait("n1", status(0), status(1), 0, pause=2) == 2
+    pacer.changed("n0", status(1), status(1, until=200), 1)
+    pacer.changed("n1", status(1), status(2), 1)
+    assert pacer.wait("n1", status(0), status(2), 1, pause=2) == 0
+
+
+def test_a_write_that_is_retried_does_not_wait_anew_but_the_next_one_does():
+    pacer = CountPacer()
+    pacer.stop_holding("n0")
+    pacer.changed("n0", status(1), status(2), 30)
+    assert pacer.wait("n0", status(0), status(2), 30, pause=2) == 0
+    pacer.changed("n0", status(2), status(3), 31)
+    assert pacer.wait("n0", status(2), status(3), 31, pause=2) == 2

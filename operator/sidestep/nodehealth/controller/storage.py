@@ -1,5 +1,7 @@
 """Stores each case's status as its NodeHealth, and deletes the records that are no longer needed."""
 
+import asyncio
+import contextlib
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -20,6 +22,7 @@ from sidestep.runtime.queue import WorkQueue
 _COALESCE = 1.0
 # Every quarantine counts every steered pod, so with many of them each count is stored less often.
 _COALESCE_PER_QUARANTINE = 0.2
+_LAST_WRITES_TIMEOUT = 1.5
 
 
 class _Needs(HasStore, HasWriter, HasClock, Protocol): ...
@@ -45,6 +48,16 @@ class Storage:
             await self._queue.run(seed)
         finally:
             self._monitor, self._pacer, self.refusal = None, CountPacer(), ""
+            await self._save_counts(monitor)
+
+    async def _save_counts(self, monitor: Monitor) -> None:
+        """Store the open incidents at once, since the next leader cannot count pods that are deleted."""
+        cases = [case for case in monitor.cases.values() if case.incidents.open]
+        for case in cases:
+            case.status = case.incidents.written_into(case.status)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WRITES_TIMEOUT):
+                await asyncio.gather(*map(self._write, cases), return_exceptions=True)
 
     def changed(self, change: Change) -> None:
         """Store a quarantine's beginning or end at once, and any other change a little later."""
@@ -76,6 +89,7 @@ class Storage:
     async def _save(self, name: str) -> float | None:
         monitor = self._monitor
         if not (monitor and (case := monitor.cases.get(name))):
+            self._pacer.forget(name)
             return None
         status, stored = case.status, self._store.node_health.named("", name)
         before, now = stored.status if stored else Status(), self._runtime.clock.monotonic()
@@ -83,8 +97,9 @@ class Storage:
             return wait
         try:
             await self._write(case)
-        except ApiError as error:
-            if error.status == 403:
+        except Exception as error:
+            self._pacer.stop_holding(name)
+            if isinstance(error, ApiError) and error.status == 403:
                 self.refusal = str(error)
             raise
         if case.status == status:

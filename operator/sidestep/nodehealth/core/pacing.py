@@ -1,5 +1,7 @@
 """Decides how long a quarantine's count of steered pods may stay unstored."""
 
+import math
+
 from msgspec.structs import replace
 
 from sidestep.model.nodehealth import Counted, Status, dump_part
@@ -23,6 +25,17 @@ class CountPacer:
     def changed(self, name: str, before: Status, after: Status, now: float) -> None:
         if _steered(after) > _steered(before):
             self._growing[name] = self._growing.get(name, (now,))[0], now
+        if before.open_incident and not after.open_incident:
+            # Its pods are stored with it, and a new leader would count them as the others' distinct pods too.
+            for held in self._growing:
+                self.stop_holding(held)
+
+    def stop_holding(self, name: str) -> None:
+        """Let the record's next write through, however many more pods are steered until then."""
+        self._growing[name] = -math.inf, -math.inf
+
+    def forget(self, name: str) -> None:
+        self._growing.pop(name, None)
 
     def wait(self, name: str, stored: Status, status: Status, now: float, *, pause: float) -> float:
         """Return the seconds until the count has stood still for `pause`, or 0 to store `status` now."""
@@ -30,7 +43,7 @@ class CountPacer:
             first, last = self._growing[name]
             if (left := min(last + pause, first + LONGEST_WAIT) - now) > 0:
                 return left
-        self._growing.pop(name, None)
+        self.forget(name)
         return 0.0
 
 
