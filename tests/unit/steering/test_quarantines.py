@@ -271,6 +271,19 @@ def test_the_write_waits_no_longer_than_a_probe_or_two_more_failures(failures, w
     assert rig.stored.nodes[0].failures == len(failures)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "written"),
+    [("n0 n1 n2", False), ("n0 n1 n2 n1", False), ("n0 n1 n1 n1", True), ("n0 n1 n0 n1", True)],
+)
+def test_only_more_failures_on_the_same_nodes_end_the_wait(nodes, written):
+    rig = probing_rig()
+    for name in ("n1", "n2"):
+        rig.store.node_health.put(replace(rig.store.node_health.named("", "n0"), name=name, uid=name))
+    steps = enumerate(nodes.split(), start=1)
+    rig.run_for(6, *[(at, lambda node=node: rig.pod(node, **REJECTED)) for at, node in steps])
+    assert bool(rig.api.writes) == written
+
+
 def test_a_replacement_that_missed_the_webhook_is_not_evicted_in_turn():
     rig = Rig(stuckAfter="5s")
 

@@ -38,9 +38,12 @@ class ProbeWait:
         detour, now = plan.detour, self._clock.now()
         if not detour.nodes or detour.backoffs or plan.evictions or not self._quarantines_can_follow():
             return False
-        failed = {m.pod.uid for m in (*snapshot.failures, *snapshot.drafted)}
-        since, pods = self._began.setdefault(key, (now, failed | {m.pod.uid for m in snapshot.members}))
-        return len(failed - pods) < _LATER_FAILURES and all(
+        failed = {m.pod.uid: m.pod.node for m in (*snapshot.failures, *snapshot.drafted)}
+        since, pods = self._began.setdefault(key, (now, {*failed, *(m.pod.uid for m in snapshot.members)}))
+        later = [node for uid, node in failed.items() if uid not in pods]
+        # A stored Detour would not have prevented the first failure on another node.
+        new_nodes = set(later) - {node for uid, node in failed.items() if uid in pods}
+        return len(later) - len(new_nodes) < _LATER_FAILURES and all(
             self._awaits_result(record.name, since, now) for record in detour.nodes
         )
 
