@@ -78,6 +78,7 @@ def run():
         after = idle_share(pid, QUIET)
         writes = [call for call in world.calls()[before:] if call[0] not in ("get", "list")]
         unanswered = metric(operator, "sidestep_webhook_failures_total")
+        stops = metric(operator, "sidestep_steering_refusals_total")
         # The lab takes its logs with it, so show what went wrong.
         tracebacks = operator.log.read_text().split("Traceback")[1:]
         print(*(f"Traceback{text[:3000]}" for text in tracebacks[:5]), sep="\n")
@@ -93,6 +94,7 @@ def run():
     slope = statistics.linear_regression(range(MINUTES - MINUTES // 2), memory[MINUTES // 2 :]).slope
     yield Row("  its trend in the second half", f"{slope:+.2f} MB a minute")
     yield Row("  reviews that failed or ran out of time", f"{unanswered:.0f}", "", "none", not unanswered)
+    yield Row("  times that steering stopped, with no rule against it", f"{stops:.0f}", "", "none", not stops)
     yield Row("  errors logged with a traceback", str(len(tracebacks)), "", "none", not tracebacks)
     yield Row(
         "  CPU afterwards", f"{after:.2%} of a core", f"before: {idle:.2%}", "at most 2x", after <= 2 * idle

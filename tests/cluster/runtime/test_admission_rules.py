@@ -118,6 +118,20 @@ def test_under_a_quarantine_jobs_and_bare_pods_are_created_and_a_full_quota_stop
     assert not kube.events("SteeringRefused", full)
 
 
+def test_a_job_whose_first_pod_is_refused_for_a_passing_reason_is_still_steered(world, kube):
+    world.nodes(6)
+    world.operator()
+    assert world.cli("quarantine", "n0").returncode == 0
+    eventually(lambda: kube.create(build.pod("dry", STEER), dryRun="All")["spec"].get("affinity"))
+    limits = [{"type": "Pod", "min": {"cpu": "1"}}]
+    kube.create({"kind": "LimitRange", "metadata": {"name": "large"}, "spec": {"limits": limits}})
+    kube.create(build.job("job", STEER))
+    eventually(lambda: kube.events("FailedCreate"))
+    kube.delete("LimitRange", "large")
+    assert [steered_off(pod) for pod in running(kube, "job", 1)] == ["n0"]
+    consistently(lambda: not kube.events("SteeringRefused"), 5)
+
+
 @pytest.mark.usefixtures("no_node_health")
 def test_a_refused_back_off_gate_does_not_keep_pods_from_being_created(world, kube, admit_only):
     world.nodes(1, n0="reject")

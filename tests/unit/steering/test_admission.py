@@ -9,20 +9,24 @@ from sidestep.model.event import STEERING_REFUSED, PodEvent
 from sidestep.model.pod import Pod
 from sidestep.model.record import Ref
 from sidestep.model.store import Store
+from sidestep.model.times import format_time
 from sidestep.steering.controller.admission import AdmissionMonitor
 from sidestep.steering.core.admission import LONGEST_STOP, next_refusal, refusal_in
 from tests.support.clock import START, FakeClock
 
+UNKNOWN_ERROR = "etcdserver: leader changed"
+
 
 class Namespace:
-    """One controller's pods. It reports no error, as when its events are throttled."""
+    """One controller's pods. Without an `error` it reports none, as when its events are throttled."""
 
-    def __init__(self):
-        self.clock, self.store = FakeClock(), Store()
+    def __init__(self, error=""):
+        self.clock, self.store, self.error = FakeClock(), Store(), error
         self.monitor = AdmissionMonitor(SimpleNamespace(clock=self.clock, store=self.store, client=self))
 
     async def items(self, *_, **__):
-        return []
+        event = {"metadata": {"resourceVersion": "1"}, "lastTimestamp": format_time(self.clock.now())}
+        return [{**event, "message": f"Error creating: {self.error}"}] if self.error else []
 
     def pod(self, name, **fields):
         owner = Ref("apps/v1", "ReplicaSet", "web", "web-uid")
@@ -53,8 +57,46 @@ def test_a_steered_pod_that_was_only_slow_stops_nothing(order):
     assert not namespace.monitor.refusal("a") and namespace.is_patched_at(9)
 
 
-def test_a_cause_that_refuses_unchanged_pods_too_stops_nothing_when_it_ends():
-    namespace = Namespace()
+@pytest.mark.parametrize(
+    "error",
+    [
+        'admission webhook "rules.example.com" denied the request: no affinity',
+        "ValidatingAdmissionPolicy 'a' with binding 'a' denied request: no affinity",
+        'Pod "web-1" is invalid: no affinity',
+    ],
+)
+def test_a_denial_is_tried_out_at_the_first_retry(error):
+    namespace = Namespace(error)
+    assert [namespace.is_patched_at(at) for at in (0, 1)] == [True, False]
+    namespace.appears("web-1", steered=False)
+    assert namespace.monitor.refusal("a").message.endswith("no affinity")
+
+
+def test_another_error_must_outlast_the_first_retry():
+    namespace = Namespace(UNKNOWN_ERROR)
+    assert [namespace.is_patched_at(at) for at in (0, 1, 3)] == [True, True, False]
+    namespace.appears("web-1", steered=False)
+    assert namespace.monitor.refusal("a").message.endswith(UNKNOWN_ERROR)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        'Operation cannot be fulfilled on resourcequotas "team": the object has been modified',
+        'pods "web-" is forbidden: status unknown for quota: team, resources: cpu',
+        "Internal error occurred: resource quota evaluation timed out",
+        'pods "web-" is forbidden: maximum cpu usage per Container is 50m, but limit is 1',
+        'pods "web-" is forbidden: cpu max limit to request ratio per Pod is 2, but provided ratio is 4',
+    ],
+)
+def test_an_error_of_a_quota_or_limit_range_starts_no_trial(error):
+    namespace = Namespace(error)
+    assert all(namespace.is_patched_at(at) for at in (0, 1, 3, 7, 15))
+
+
+@pytest.mark.parametrize("error", ["", UNKNOWN_ERROR])
+def test_a_cause_that_refuses_unchanged_pods_too_stops_nothing_when_it_ends(error):
+    namespace = Namespace(error)
     assert [namespace.is_patched_at(at) for at in (0, 3, 7, 15)] == [True, False, True, False]
     namespace.appears("web-1", steered=False)
     assert not namespace.monitor.refusal("a") and namespace.is_patched_at(15.1)

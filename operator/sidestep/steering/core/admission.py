@@ -17,15 +17,23 @@ from sidestep.steering.core.reasons import Block, BlockReason
 
 # The seconds for which steering stops: at first, and at most. Each repeat lasts four times as long.
 FIRST_STOP, LONGEST_STOP = 120.0, 1800.0
-# A trial begins this long after the first missing pod, if its controller has reported an error or has not.
+# A trial begins this long after the first missing pod, if its controller has reported a denial or has not.
 # A ReplicaSet tries again after 1.3, 2.6 and 5.1 s, and a Job after 1, 3 and 7 s.
-_TRIAL_AFTER_ERROR, _TRIAL_AFTER_SILENCE = 0.9, 2.5
+_TRIAL_AFTER_DENIAL, _TRIAL_OTHERWISE = 0.9, 2.5
 _TRIAL_LASTS = 2.0
-# What a FailedCreate event says when an unchanged pod would have failed too.
+# What a FailedCreate event says when a webhook, a policy or validation has refused the pod. Any other error
+# may pass by itself, and a trial at the next try would then blame our patch.
+_DENIALS = ("denied the request", "denied request", "is invalid")
+# What it says when an unchanged pod would have failed too.
 _UNRELATED = (
     "exceeded quota",
     "failed quota",
     "insufficient quota",
+    "status unknown for quota",
+    "quota evaluation timed out",
+    "cannot be fulfilled on resourcequotas",
+    "usage per ",
+    "limit to request ratio per ",
     "already exists",
     "failed calling webhook",
     "error looking up service account",
@@ -111,13 +119,13 @@ class Missing:
 
     def overdue(self, now: float) -> bool:
         """Check whether to look up the controller's error, and then to ask `starts_trial`."""
-        return not self.trial_at and now >= self.since + _TRIAL_AFTER_ERROR
+        return not self.trial_at and now >= self.since + _TRIAL_AFTER_DENIAL
 
     def starts_trial(self, error: str, now: float) -> bool:
         """Start a trial if it is time for one, given the controller's last error."""
         if any(text in error for text in _UNRELATED):
             self.since, self.error = now, ""
-        elif error or now >= self.since + _TRIAL_AFTER_SILENCE:
+        elif _is_denial(error) or now >= self.since + _TRIAL_OTHERWISE:
             self.trial_at, self.error = now, error
         return bool(self.trial_at)
 
@@ -128,4 +136,8 @@ class Missing:
     @property
     def conclusive(self) -> bool:
         """Whether the appearance of a trial pod shows that our patch is refused."""
-        return bool(self.error) or not self.trial_failed
+        return _is_denial(self.error) or not self.trial_failed
+
+
+def _is_denial(error: str) -> bool:
+    return any(text in error for text in _DENIALS)
