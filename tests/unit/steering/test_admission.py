@@ -62,6 +62,8 @@ def test_a_steered_pod_that_was_only_slow_stops_nothing(order):
     [
         'admission webhook "rules.example.com" denied the request: no affinity',
         "ValidatingAdmissionPolicy 'a' with binding 'a' denied request: no affinity",
+        'admission webhook "a.example.com" denied the request: pods "web-" is forbidden: no affinity',
+        'admission webhook "a.example.com" denied the request: usage per team policy allows no affinity',
         'Pod "web-1" is invalid: no affinity',
     ],
 )
@@ -72,9 +74,10 @@ def test_a_denial_is_tried_out_at_the_first_retry(error):
     assert namespace.monitor.refusal("a").message.endswith("no affinity")
 
 
-def test_another_error_must_outlast_the_first_retry():
+@pytest.mark.parametrize("tries", [(0, 1, 3), (0, 8, 10)])
+def test_another_error_must_outlast_the_first_retry(tries):
     namespace = Namespace(UNKNOWN_ERROR)
-    assert [namespace.is_patched_at(at) for at in (0, 1, 3)] == [True, True, False]
+    assert [namespace.is_patched_at(at) for at in tries] == [True, True, False]
     namespace.appears("web-1", steered=False)
     assert namespace.monitor.refusal("a").message.endswith(UNKNOWN_ERROR)
 
@@ -97,6 +100,7 @@ def test_an_error_of_a_quota_or_limit_range_starts_no_trial(error):
 @pytest.mark.parametrize("error", ["", UNKNOWN_ERROR])
 def test_a_cause_that_refuses_unchanged_pods_too_stops_nothing_when_it_ends(error):
     namespace = Namespace(error)
+    assert not error or namespace.is_patched_at(0)  # An error must come twice.
     assert [namespace.is_patched_at(at) for at in (0, 3, 7, 15)] == [True, False, True, False]
     namespace.appears("web-1", steered=False)
     assert not namespace.monitor.refusal("a") and namespace.is_patched_at(15.1)

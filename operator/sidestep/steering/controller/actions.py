@@ -73,7 +73,7 @@ class Actions:
                 denial = str(error) if "denied" in str(error) else ""
         await self._patch(body, adjustment._replace(avoidance=None), detour)
         if denial and self._admission:
-            self._admission.on_refused(pod, denial.partition("is forbidden: ")[2] or denial)
+            self._admission.on_refused(pod, denial)
 
     async def _patch(self, body: Json, adjustment: Adjustment, detour: Detour | None) -> None:
         store, (pod, avoidance, lift) = self._runtime.store, adjustment

@@ -162,7 +162,7 @@ class AdmissionMonitor:
         newest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
         recent = parse_time(newest.get("lastTimestamp")) > missing.last_at - _EVENT_LAG
         message: str = newest.get("message", "") if recent else ""
-        return message.partition("is forbidden: ")[2] or message
+        return message
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new is None:

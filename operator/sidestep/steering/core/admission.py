@@ -32,7 +32,8 @@ _UNRELATED = (
     "status unknown for quota",
     "quota evaluation timed out",
     "cannot be fulfilled on resourcequotas",
-    "usage per ",
+    "usage per Container",
+    "usage per Pod",
     "limit to request ratio per ",
     "already exists",
     "failed calling webhook",
@@ -80,7 +81,8 @@ def next_refusal(last: Refusal | None, error: str, now: float) -> Refusal:
     repeats = last is not None and last.until <= now < last.until + LONGEST_STOP
     span = 4 * (last.until - last.since) if last and repeats else FIRST_STOP
     until = now + min(max(span, FIRST_STOP), LONGEST_STOP)
-    cause = error or "steered pods did not appear, and an unchanged one did"
+    said = error.partition("is forbidden: ")[2] or error
+    cause = said or "steered pods did not appear, and an unchanged one did"
     return Refusal(now, until, f"{_PREFIX}{format_time(until)}, as admission refuses steered pods: {cause}")
 
 
@@ -99,6 +101,8 @@ class Missing:
     controller: str = ""
     # How many different controllers, or pods without one, have tried in turn.
     creators: int = 0
+    # How many pods have been patched.
+    tries: int = 0
     # The controller's last error, unless that is known to be unrelated.
     error: str = ""
     trial_at: float = 0.0
@@ -111,6 +115,7 @@ class Missing:
         if self.trial_at:
             self.since, self.trial_at, self.trial_failed = now, 0.0, True
             self.trial_pods.clear()
+        self.tries += 1
         self.creators += not controller or controller != self.controller
         self.controller, self.last_at = controller, now
 
@@ -123,9 +128,11 @@ class Missing:
 
     def starts_trial(self, error: str, now: float) -> bool:
         """Start a trial if it is time for one, given the controller's last error."""
+        # One slow failure, such as a time-out in etcd, can use up the whole wait.
+        persists = now >= self.since + _TRIAL_OTHERWISE and (self.tries > 1 or not error)
         if any(text in error for text in _UNRELATED):
             self.since, self.error = now, ""
-        elif _is_denial(error) or now >= self.since + _TRIAL_OTHERWISE:
+        elif _is_denial(error) or persists:
             self.trial_at, self.error = now, error
         return bool(self.trial_at)
 
