@@ -56,14 +56,16 @@ def run():
         operator = world.operator()
         pid = operator.process.pid
         idle = idle_share(pid, QUIET / 2)
-        started, memory, samples = time.monotonic(), [], []
+        started, memory, samples, mapped = time.monotonic(), [], [], 0.0
         for number in itertools.count():
             turn, rest = divmod(number, FAULT_ROUNDS)
             if not rest:
                 world.lab.mend_node(f"n{(turn - 1) % NODES}")
                 world.lab.break_node(f"n{turn % NODES}", FAULTS[turn % len(FAULTS)])
             submit(kube, number)
-            samples.append(megabytes(pid))
+            # The kernel may drop the pages of mapped files at any time, which would hide growth.
+            mapped = max(mapped, megabytes(pid, "RssFile"))
+            samples.append(megabytes(pid, "RssAnon") + mapped)
             if time.monotonic() > started + 60 * (len(memory) + 1):
                 memory.append(statistics.median(samples))
                 samples.clear()
