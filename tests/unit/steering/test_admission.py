@@ -11,17 +11,19 @@ from sidestep.model.record import Ref
 from sidestep.model.store import Store
 from sidestep.model.times import format_time
 from sidestep.steering.controller.admission import AdmissionMonitor
-from sidestep.steering.core.admission import LONGEST_STOP, next_refusal, refusal_in
+from sidestep.steering.core.admission import LONGEST_STOP, Missing, next_refusal, refusal_in
 from tests.support.clock import START, FakeClock
 
 UNKNOWN_ERROR = "etcdserver: leader changed"
+DENIAL = 'admission webhook "images.example.com" denied the request: the image is not signed'
 
 
 class Namespace:
-    """One controller's pods. Without an `error` it reports none, as when its events are throttled."""
+    """Pods of the current `controller`. Without an `error` none is reported, as when events are throttled."""
 
     def __init__(self, error=""):
         self.clock, self.store, self.error = FakeClock(), Store(), error
+        self.controller = "web"
         self.monitor = AdmissionMonitor(SimpleNamespace(clock=self.clock, store=self.store, client=self))
 
     async def items(self, *_, **__):
@@ -29,12 +31,18 @@ class Namespace:
         return [{**event, "message": f"Error creating: {self.error}"}] if self.error else []
 
     def pod(self, name, **fields):
-        owner = Ref("apps/v1", "ReplicaSet", "web", "web-uid")
+        owner = Ref("apps/v1", "ReplicaSet", self.controller, self.controller) if self.controller else None
         return Pod(namespace="a", name=name, uid=name, controller=owner, created_at=START, **fields)
 
     def is_patched_at(self, seconds):
         self.clock.elapsed = seconds
         return self.clock.run(self.monitor.may_patch(self.pod(""), {"generateName": "web-"}))
+
+    def are_patched(self, *tries):
+        found = []
+        for self.controller, seconds in tries:
+            found.append(self.is_patched_at(seconds))
+        return found
 
     def appears(self, name, *, steered):
         self.store.pods.put(self.pod(name, annotations={names.EXCLUSIONS: "{}"} if steered else {}))
@@ -64,6 +72,7 @@ def test_a_steered_pod_that_was_only_slow_stops_nothing(order):
         "ValidatingAdmissionPolicy 'a' with binding 'a' denied request: no affinity",
         'admission webhook "a.example.com" denied the request: pods "web-" is forbidden: no affinity',
         'admission webhook "a.example.com" denied the request: usage per team policy allows no affinity',
+        'admission webhook "a.example.com" denied the request: GPU usage per Pod allows no affinity',
         'Pod "web-1" is invalid: no affinity',
     ],
 )
@@ -87,6 +96,7 @@ def test_another_error_must_outlast_the_first_retry(tries):
     [
         'Operation cannot be fulfilled on resourcequotas "team": the object has been modified',
         'pods "web-" is forbidden: status unknown for quota: team, resources: cpu',
+        'admission webhook "quota.example.com" denied the request: exceeded quota: team',
         "Internal error occurred: resource quota evaluation timed out",
         'pods "web-" is forbidden: maximum cpu usage per Container is 50m, but limit is 1',
         'pods "web-" is forbidden: cpu max limit to request ratio per Pod is 2, but provided ratio is 4',
@@ -100,10 +110,63 @@ def test_an_error_of_a_quota_or_limit_range_starts_no_trial(error):
 @pytest.mark.parametrize("error", ["", UNKNOWN_ERROR])
 def test_a_cause_that_refuses_unchanged_pods_too_stops_nothing_when_it_ends(error):
     namespace = Namespace(error)
-    assert not error or namespace.is_patched_at(0)  # An error must come twice.
-    assert [namespace.is_patched_at(at) for at in (0, 3, 7, 15)] == [True, False, True, False]
+    assert [namespace.is_patched_at(at) for at in (0, 1, 3, 7, 15)] == [True, True, False, True, False]
     namespace.appears("web-1", steered=False)
     assert not namespace.monitor.refusal("a") and namespace.is_patched_at(15.1)
+
+
+def test_a_denial_stops_steering_though_an_earlier_trial_failed():
+    namespace = Namespace(DENIAL)
+    assert [namespace.is_patched_at(at) for at in (0, 1, 4, 6)] == [True, False, True, False]
+    namespace.appears("web-1", steered=False)
+    assert namespace.monitor.refusal("a")
+
+
+def test_one_stall_that_fails_a_batch_starts_no_trial():
+    namespace = Namespace(UNKNOWN_ERROR)
+    assert all(namespace.is_patched_at(at) for at in (0, 0.1, 0.1, 8))
+
+
+def test_tries_that_a_quota_refused_do_not_make_the_next_error_a_repeat():
+    namespace = Namespace('pods "web-" is forbidden: exceeded quota: team')
+    assert all(namespace.is_patched_at(at) for at in (0, 1, 3, 7))
+    namespace.error = UNKNOWN_ERROR
+    assert namespace.is_patched_at(15)
+
+
+@pytest.mark.parametrize("third", ["c", ""])
+@pytest.mark.parametrize("error", [DENIAL, UNKNOWN_ERROR])
+def test_errors_of_two_controllers_make_no_trial_of_a_third_creators_pod(error, third):
+    assert all(Namespace(error).are_patched(("a", 0), ("b", 1), (third, 8)))
+
+
+def test_controllers_that_report_a_denial_and_never_try_again_still_get_a_trial():
+    namespace = Namespace(DENIAL)
+    assert namespace.are_patched(("a", 0), ("b", 1), ("c", 2), ("d", 3)) == [True, True, True, False]
+    namespace.appears("web-1", steered=False)
+    assert namespace.monitor.refusal("a")
+
+
+def test_controllers_whose_trials_have_failed_make_no_trial_of_a_thirds_pod():
+    namespace = Namespace()
+    both = [(name, at) for at in (0, 3, 7, 15, 31) for name in "ab"]
+    assert namespace.are_patched(*both) == [True, True, False, False, True, True, False, False, True, True]
+    assert namespace.are_patched(("c", 40)) == [True]
+
+
+@pytest.mark.parametrize("creators", [("", "", ""), ("b", "c", "d")])
+def test_creators_that_try_once_get_a_trial_beside_a_controller_that_keeps_failing(creators):
+    namespace = Namespace()
+    assert namespace.are_patched(("a", 0), ("a", 3), ("a", 7), ("a", 15)) == [True, False, True, False]
+    first, second, third = creators
+    tries = (first, 20), (second, 21), ("a", 22), (third, 23)
+    assert namespace.are_patched(*tries) == [True, True, True, False]
+    namespace.appears("web-1", steered=False)
+    assert namespace.monitor.refusal("a")
+
+
+def test_the_fields_of_missing_keep_their_order():
+    assert Missing(0.0, 1.0, "web", 1, DENIAL, 2.0).error == DENIAL
 
 
 def test_evictions_wait_for_the_first_steered_pod_and_then_no_more():

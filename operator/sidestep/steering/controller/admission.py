@@ -95,19 +95,31 @@ class AdmissionMonitor:
         # Some creators never try twice. One failure of theirs, which may be a name clash, starts no trial.
         if missing and (missing.creators > 1 or (controller and controller == missing.controller)):
             if missing.overdue(self._clock.now()):
-                missing.starts_trial(await self._last_error(pod.namespace, missing), self._clock.now())
+                newcomer = controller != missing.controller
+                error = await self._last_error(pod.namespace, missing)
+                missing.starts_trial(error, self._clock.now(), newcomer=newcomer)
             if missing.in_trial(self._clock.now()):
                 # The API server cuts a `generateName` to 58 characters.
                 missing.trial_pods.add((controller, (meta.get("name") or meta.get("generateName", ""))[:58]))
                 return False
-        now = self._clock.now()
-        if pod.namespace not in self._missing:
-            self._missing[pod.namespace] = TTLCache(_MAX_CONTROLLERS, _REMEMBER_FOR, self._clock.monotonic)
-        for key in {controller, _WHOLE_NAMESPACE}:
-            entry = self._missing[pod.namespace].get(key) or Missing(since=now)
-            entry.on_patched(controller, now)
-            self._missing[pod.namespace][key] = entry
+        self._expect(pod.namespace, controller)
         return True
+
+    def _expect(self, namespace: str, controller: str) -> None:
+        """Note a patched pod under its controller and, unless that has other trouble, under its namespace."""
+        now = self._clock.now()
+        if namespace not in self._missing:
+            self._missing[namespace] = TTLCache(_MAX_CONTROLLERS, _REMEMBER_FOR, self._clock.monotonic)
+        known, keys = self._missing[namespace], {controller, _WHOLE_NAMESPACE}
+        if controller and (own := known.get(controller)) and (own.trial_at or own.trial_failed):
+            # Its unchanged pods go missing too. What it added to the namespace's entry before is void.
+            keys = {controller}
+            if not own.trial_failed:
+                known.pop(_WHOLE_NAMESPACE, None)
+        for key in keys:
+            entry = known.get(key) or Missing(since=now)
+            entry.on_patched(controller, now)
+            known[key] = entry
 
     def on_refused(self, pod: Pod, error: str) -> None:
         """Stop steering in the namespace of this pod, which was admitted only without our patch."""
@@ -161,8 +173,7 @@ class AdmissionMonitor:
                     events = await self._runtime.client.items(EVENTS, namespace, fields=fields)
         newest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
         recent = parse_time(newest.get("lastTimestamp")) > missing.last_at - _EVENT_LAG
-        message: str = newest.get("message", "") if recent else ""
-        return message
+        return str(newest.get("message", "")) if recent else ""
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if new is None:

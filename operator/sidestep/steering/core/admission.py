@@ -32,14 +32,13 @@ _UNRELATED = (
     "status unknown for quota",
     "quota evaluation timed out",
     "cannot be fulfilled on resourcequotas",
-    "usage per Container",
-    "usage per Pod",
-    "limit to request ratio per ",
     "already exists",
     "failed calling webhook",
     "error looking up service account",
     "violates PodSecurity",
 )
+# What a LimitRange says. A denial is free text, in which the same words may be about our patch.
+_LIMIT_RANGE = ("usage per Container", "usage per Pod", "limit to request ratio per ")
 _PREFIX = "Nothing is steered or evicted in this namespace until "
 
 
@@ -101,8 +100,6 @@ class Missing:
     controller: str = ""
     # How many different controllers, or pods without one, have tried in turn.
     creators: int = 0
-    # How many pods have been patched.
-    tries: int = 0
     # The controller's last error, unless that is known to be unrelated.
     error: str = ""
     trial_at: float = 0.0
@@ -110,12 +107,13 @@ class Missing:
     trial_pods: set[tuple[str, str]] = field(default_factory=set)
     # An unchanged pod has gone missing too, so something else refuses pods, such as a quota.
     trial_failed: bool = False
+    # A trial has been put off for a newcomer. That is done once, since some creators never try again.
+    put_off: bool = False
 
     def on_patched(self, controller: str, now: float) -> None:
         if self.trial_at:
             self.since, self.trial_at, self.trial_failed = now, 0.0, True
             self.trial_pods.clear()
-        self.tries += 1
         self.creators += not controller or controller != self.controller
         self.controller, self.last_at = controller, now
 
@@ -126,12 +124,19 @@ class Missing:
         """Check whether to look up the controller's error, and then to ask `starts_trial`."""
         return not self.trial_at and now >= self.since + _TRIAL_AFTER_DENIAL
 
-    def starts_trial(self, error: str, now: float) -> bool:
-        """Start a trial if it is time for one, given the controller's last error."""
-        # One slow failure, such as a time-out in etcd, can use up the whole wait.
-        persists = now >= self.since + _TRIAL_OTHERWISE and (self.tries > 1 or not error)
-        if any(text in error for text in _UNRELATED):
+    def starts_trial(self, error: str, now: float, *, newcomer: bool = False) -> bool:
+        """Start a trial if it is time for one, given the controller's last error.
+
+        `newcomer` says that the pod at hand is from another creator than the one that reported the error.
+        """
+        # One stall in etcd can use up the whole wait and fail a whole batch, so a later try must fail too.
+        repeated = self.trial_failed or self.last_at >= self.since + _TRIAL_AFTER_DENIAL
+        persists = now >= self.since + _TRIAL_OTHERWISE and (repeated or not error)
+        if _is_unrelated(error):
             self.since, self.error = now, ""
+        elif error and newcomer and not self.put_off:
+            # The error may be about those workloads, and the newcomer's pod would then appear patched too.
+            self.since, self.put_off = now, True
         elif _is_denial(error) or persists:
             self.trial_at, self.error = now, error
         return bool(self.trial_at)
@@ -148,3 +153,8 @@ class Missing:
 
 def _is_denial(error: str) -> bool:
     return any(text in error for text in _DENIALS)
+
+
+def _is_unrelated(error: str) -> bool:
+    texts = _UNRELATED if _is_denial(error) else _UNRELATED + _LIMIT_RANGE
+    return any(text in error for text in texts)
