@@ -109,17 +109,22 @@ def writes(rounds):
     return detours + records, f"{detours:.0f} + {records:.0f}"
 
 
-def run():
-    few, many = ([storm(workloads, 10, 50) for _ in range(ROUNDS)] for workloads in (50, 100))
-    yield from rows("Storm: 100 workloads, 10 bad nodes of 50", many, 10)
+def growth(few, many):
+    """The row that compares writes with those for half the workloads on the same bad nodes."""
     (half, baseline), (whole, measured) = writes(few), writes(many)
-    yield Row(
+    return Row(
         "  Detour + NodeHealth writes",
         f"{measured} ({whole / half:.2f}x)",
         f"half the workloads: {baseline}",
         "under 1.5x",
         whole < 1.5 * half,
     )
-    large = [storm(200, 20, 100, lying_around=12_000)]
-    yield from rows("Storm: 200 workloads, 20 of 100, 12,000 Failed pods", large, 20)
-    yield Row("  Detour + NodeHealth writes", writes(large)[1])
+
+
+def run():
+    few, many = ([storm(workloads, 10, 50) for _ in range(ROUNDS)] for workloads in (50, 100))
+    yield from rows("Storm: 100 workloads, 10 bad nodes of 50", many, 10)
+    yield growth(few, many)
+    few, many = ([storm(workloads, 20, 100, lying_around=12_000)] for workloads in (100, 200))
+    yield from rows("Storm: 200 workloads, 20 of 100, 12,000 Failed pods", many, 20)
+    yield growth(few, many)
