@@ -13,6 +13,8 @@ from tests.support.kube import eventually
 REPLICAS, PATIENCE = 4, 180
 # Whether a node is stored as Suspect before its quarantine is a race, so one round's writes are too noisy.
 ROUNDS = 3
+# Both timings start from an idle control plane, which goes on working for 2 s after the last pod is gone.
+SETTLE = 3
 
 
 class Storm(NamedTuple):
@@ -72,10 +74,11 @@ def storm(workloads, bad, nodes, lying_around=0):
         if lying_around:
             litter(world, workloads, lying_around)
         pid = world.operator().process.pid
-        time.sleep(3)
+        time.sleep(SETTLE)
         quiet, all_run, _ = bring_up(world, workloads)
         assert all_run, "the quiet cluster gives no baseline"
         scale(world, workloads, 0)
+        time.sleep(SETTLE)
         assert not world.kube.list("Detour")
         for number in range(bad):
             world.lab.break_node(f"n{number}")
@@ -97,6 +100,9 @@ def rows(title, rounds, bad):
         "at most 2x",
         all(found.all_run for found in rounds) and slowest.seconds <= 2 * slowest.quiet,
     )
+    if len(rounds) > 1:
+        ratios = ", ".join(f"{found.seconds / found.quiet:.2f}x" for found in rounds)
+        yield Row("  each round", ratios, ", ".join(f"{found.quiet:.1f} s" for found in rounds))
     failed, missed = max(found.failed for found in rounds), max(found.missed for found in rounds)
     yield Row("  failed pods per bad node", f"{failed / bad:.1f}", "", "at most 15", failed <= 15 * bad)
     yield Row("  webhook time-outs and errors", str(missed), "", "none", not missed)
