@@ -18,8 +18,10 @@ from sidestep.runtime.manager import HasClient, HasClock, HasStore, HasWriter, r
 from sidestep.runtime.writer import event_body
 from sidestep.steering.controller import metrics
 from sidestep.steering.core.admission import (
+    WHOLE_NAMESPACE,
     Missing,
     Refusal,
+    expect_pod,
     is_patched,
     last_refusal,
     next_refusal,
@@ -33,7 +35,6 @@ log = logging.getLogger(__name__)
 _REMEMBER_FOR = 1200.0
 # The most controllers that are remembered in one namespace, so that one tenant cannot crowd out another.
 _MAX_CONTROLLERS = 1000
-_WHOLE_NAMESPACE = ""
 _LOOKUP_SECONDS = 0.5
 # A controller's repeated events are throttled, so its last one may be this much older than its last try.
 _EVENT_LAG = 60.0
@@ -91,7 +92,7 @@ class AdmissionMonitor:
     async def may_patch(self, pod: Pod, meta: Json) -> bool:
         """Return whether to send a new pod's patch, and expect the pod if so. Not for dry runs."""
         controller, known = _controller(pod), self._missing.get(pod.namespace)
-        missing = known and (known.get(controller) or known.get(_WHOLE_NAMESPACE))
+        missing = known and (known.get(controller) or known.get(WHOLE_NAMESPACE))
         # Some creators never try twice. One failure of theirs, which may be a name clash, starts no trial.
         if missing and (missing.creators > 1 or (controller and controller == missing.controller)):
             if missing.overdue(self._clock.now()):
@@ -106,20 +107,9 @@ class AdmissionMonitor:
         return True
 
     def _expect(self, namespace: str, controller: str) -> None:
-        """Note a patched pod under its controller and, unless that has other trouble, under its namespace."""
-        now = self._clock.now()
         if namespace not in self._missing:
             self._missing[namespace] = TTLCache(_MAX_CONTROLLERS, _REMEMBER_FOR, self._clock.monotonic)
-        known, keys = self._missing[namespace], {controller, _WHOLE_NAMESPACE}
-        if controller and (own := known.get(controller)) and (own.trial_at or own.trial_failed):
-            # Its unchanged pods go missing too. What it added to the namespace's entry before is void.
-            keys = {controller}
-            if not own.trial_failed:
-                known.pop(_WHOLE_NAMESPACE, None)
-        for key in keys:
-            entry = known.get(key) or Missing(since=now)
-            entry.on_patched(controller, now)
-            known[key] = entry
+        expect_pod(self._missing[namespace], controller, self._clock.now())
 
     def on_refused(self, pod: Pod, error: str) -> None:
         """Stop steering in the namespace of this pod, which was admitted only without our patch."""
@@ -188,7 +178,7 @@ class AdmissionMonitor:
         namespace = pod.namespace
         if known := self._missing.get(namespace):
             known.pop(_controller(pod), None)
-            known.pop(_WHOLE_NAMESPACE, None)
+            known.pop(WHOLE_NAMESPACE, None)
         if (unstored := self._unstored.get(namespace)) and _controller(unstored.pod) == _controller(pod):
             del self._unstored[namespace]
         if names.EXCLUSIONS in pod.annotations:
@@ -201,9 +191,9 @@ class AdmissionMonitor:
             until = min(awaited.until, self._clock.now() + _STORE_AFTER + 3)
             self._awaited[pod.namespace] = awaited._replace(until=until)
         known = self._missing.get(pod.namespace)
-        for key in {_controller(pod), _WHOLE_NAMESPACE} if known else ():
+        for key in {_controller(pod), WHOLE_NAMESPACE} if known else ():
             if known and (missing := known.get(key)) and missing.is_trial_pod(pod):
                 del known[key]
-                known.pop(_WHOLE_NAMESPACE, None)
+                known.pop(WHOLE_NAMESPACE, None)
                 if missing.conclusive:
                     self.on_refused(pod, missing.error)

@@ -5,6 +5,7 @@ pod through unchanged, as a trial. If that one appears, the patch was the cause.
 as an Event in that namespace, where every replica and every command can read it.
 """
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ FIRST_STOP, LONGEST_STOP = 120.0, 1800.0
 # A ReplicaSet tries again after 1.3, 2.6 and 5.1 s, and a Job after 1, 3 and 7 s.
 _TRIAL_AFTER_DENIAL, _TRIAL_OTHERWISE = 0.9, 2.5
 _TRIAL_LASTS = 2.0
+# In place of a controller's UID, the key of the `Missing` that stands for all controllers of a namespace.
+WHOLE_NAMESPACE = ""
 # What a FailedCreate event says when a webhook, a policy or validation has refused the pod. Any other error
 # may pass by itself, and a trial at the next try would then blame our patch.
 _DENIALS = ("denied the request", "denied request", "is invalid")
@@ -149,6 +152,23 @@ class Missing:
     def conclusive(self) -> bool:
         """Whether the appearance of a trial pod shows that our patch is refused."""
         return _is_denial(self.error) or not self.trial_failed
+
+
+def expect_pod(known: MutableMapping[str, Missing], controller: str, now: float) -> None:
+    """Note a patched pod in one namespace's entries: under its controller, and under `WHOLE_NAMESPACE`.
+
+    A controller whose unchanged pods go missing too says nothing about our patch. So it is left out of the
+    namespace's entry, and what it has added there is dropped when that first shows.
+    """
+    keys = {controller, WHOLE_NAMESPACE}
+    if controller and (own := known.get(controller)) and (own.trial_at or own.trial_failed):
+        keys = {controller}
+        if not own.trial_failed:
+            known.pop(WHOLE_NAMESPACE, None)
+    for key in keys:
+        entry = known.get(key) or Missing(since=now)
+        entry.on_patched(controller, now)
+        known[key] = entry
 
 
 def _is_denial(error: str) -> bool:
