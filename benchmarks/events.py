@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 
-from benchmarks import bodies
+from benchmarks import bodies, sampling
 from benchmarks.rig import Row, cpu_seconds, percentile, rig
 from sidestep.kube.resources import PODS
 from sidestep.lab.processes import free_port
@@ -111,6 +111,7 @@ def run():
         processes.wait_for(lambda: "Running on" in processes.log("replay").read_text(), "the proxy", "replay")
         kubeconfig = lab.plane.write_kubeconfig("replayed", token_of(world.kube, "sidestep", HOME), port)
         operator = world.operator("--watch-timeout=1h", kubeconfig=kubeconfig)
+        pid = operator.process.pid
 
         def send(name):
             rounds = RATE * SECONDS // sizes[name][0]
@@ -133,9 +134,9 @@ def run():
         processes.wait_for(lambda: "watching" in processes.log("plain").read_text(), "the watch", "plain")
 
         def cost(name, title):
-            before = cpu_seconds(operator.process.pid), cpu_seconds(plain.pid)
+            before = cpu_seconds(pid), cpu_seconds(plain.pid)
             events, _, _ = play(name)
-            ours = (cpu_seconds(operator.process.pid) - before[0]) / events * 1e6
+            ours = (cpu_seconds(pid) - before[0]) / events * 1e6
             theirs = (cpu_seconds(plain.pid) - before[1]) / events * 1e6
             target = ("at most 2x", ours <= 2 * theirs) if name == "routine" else ()
             measured = f"{ours:.0f} us ({ours / theirs:.2f}x)"
@@ -150,6 +151,10 @@ def run():
         eventually(lambda: metric(operator, "sidestep_store_objects", resource="detours"))
         yield cost("routine", "  with no decision, of one workload beside another's Detour")
         processes.kill("plain")
+        # Sampling slows the operator, so it has replays of its own.
+        for name in ("routine", "gated"):
+            title = f"  where the time of {name} pods' events goes"
+            yield from play(name, lambda _, title=title: sampling.shares(title, pid, SECONDS))[2]
 
         until = time.monotonic() + SECONDS
         quiet = percentile(review_times(world, steered, lambda: time.monotonic() < until), 0.99)

@@ -1,7 +1,10 @@
 """Many workloads meet many bad nodes at once."""
 
+import os
+import re
 import statistics
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import seed
@@ -26,6 +29,15 @@ class Storm(NamedTuple):
     missed: int
     detour_writes: int
     health_writes: int
+    busy_cores: float
+    api_share: float
+
+
+def shared_cpu(world):
+    """The time, and the CPU seconds so far of the whole machine and of the API server."""
+    api = re.search(r"^process_cpu_seconds_total (\S+)$", world.kube.text("/metrics"), re.M)[1]
+    user, nice, system, _, _, hard, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return time.monotonic(), (user + nice + system + hard + soft) / os.sysconf("SC_CLK_TCK"), float(api)
 
 
 def scale(world, workloads, replicas):
@@ -83,11 +95,13 @@ def storm(workloads, bad, nodes, lying_around=0):
         for number in range(bad):
             world.lab.break_node(f"n{number}")
         missed, cpu, before = world.failed_open(), cpu_seconds(pid), world.writes("nodehealths")
+        shared = shared_cpu(world)
         seconds, all_run, failed = bring_up(world, workloads)
+        wall, machine, api = (now - then for now, then in zip(shared_cpu(world), shared, strict=True))
         missed, cpu = world.failed_open() - missed, cpu_seconds(pid) - cpu
         time.sleep(5)
         writes = world.writes("detours"), world.writes("nodehealths") - before
-        return Storm(quiet, seconds, all_run, cpu, failed, missed, *writes)
+        return Storm(quiet, seconds, all_run, cpu, failed, missed, *writes, machine / wall, api / machine)
 
 
 def rows(title, rounds, bad):
@@ -99,6 +113,9 @@ def rows(title, rounds, bad):
         f"quiet cluster: {slowest.quiet:.1f} s",
         "at most 2x",
         all(found.all_run for found in rounds) and slowest.seconds <= 2 * slowest.quiet,
+    )
+    yield Row(
+        "  cores busy, and the API server's share", f"{slowest.busy_cores:.1f}, {slowest.api_share:.0%}"
     )
     if len(rounds) > 1:
         ratios = ", ".join(f"{found.seconds / found.quiet:.2f}x" for found in rounds)
