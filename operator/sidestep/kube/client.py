@@ -21,8 +21,7 @@ PAGE_SIZE = 500
 _RETRIES = 5
 _LONGEST_RETRY_AFTER = 60
 # One request in this many closes its connection. aiohttp takes idle connections in turn, so under steady
-# traffic none times out: the pool would stay as large as the largest burst has made it, and each connection
-# would keep TLS buffers as large as its largest answer, up to 0.6 MB.
+# traffic none times out, and the pool would stay as large as the largest burst has made it.
 _CLOSE_EVERY = 100
 _METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
@@ -69,6 +68,9 @@ class Client:
     """Reads and writes Kubernetes objects. Controllers only read with it, and write through the Writer.
 
     The operator sets `retry_writes` to False: after a wait, it must check its Lease and mode again.
+
+    A connection keeps TLS buffers as large as the largest request and answer that it has carried. Given a
+    `watch_session`, the many connections that watches hold open never carry a listing or a write.
     """
 
     def __init__(
@@ -78,11 +80,13 @@ class Client:
         *,
         clock: Clock = SYSTEM_CLOCK,
         retry_writes: bool = True,
+        watch_session: aiohttp.ClientSession | None = None,
     ) -> None:
         self._retry_writes = retry_writes
         self.clock = clock
         self.credentials = credentials
         self._session = session
+        self._watch_session = watch_session or session
         self._request_numbers = itertools.count(1)
         self._discovered: TTLCache[str, list[Resource]] = TTLCache(maxsize=256, ttl=30, timer=clock.monotonic)
 
@@ -110,7 +114,7 @@ class Client:
             headers = {**(headers or {}), "Connection": "close"}
         while True:
             try:
-                async with self._open(method, path, body, params, headers, limits) as response:
+                async with self._open(self._session, method, path, body, params, headers, limits) as response:
                     return await self._decode(response)
             except ApiError as error:
                 if not (retries and error.status == 429 and 0 < error.retry_after <= wait_left):
@@ -139,7 +143,8 @@ class Client:
             "timeoutSeconds": str(max(round(timeout), 1)),
         }
         limits = aiohttp.ClientTimeout(connect=5, sock_read=timeout + 5)
-        async with self._open("GET", resource.path(namespace), None, params, None, limits) as response:
+        path = resource.path(namespace)
+        async with self._open(self._watch_session, "GET", path, None, params, None, limits) as response:
             if response.status != 200:
                 await self._decode(response)
             async with contextlib.aclosing(self._events(response)) as events:
@@ -162,6 +167,7 @@ class Client:
     @contextlib.asynccontextmanager
     async def _open(
         self,
+        session: aiohttp.ClientSession,
         method: str,
         path: str,
         body: object,
@@ -172,7 +178,7 @@ class Client:
         """Send one request. A connection that fails, even while the body is read, raises ApiError."""
         server, sent_at = self.credentials.server, self.clock.monotonic()
         try:
-            async with self._session.request(
+            async with session.request(
                 method,
                 server + path,
                 params=params,
@@ -348,8 +354,10 @@ async def connect(
     clock = ClusterClock() if clock is SYSTEM_CLOCK else clock
     credentials = Credentials(kubeconfig, context, impersonate=impersonate)
     await credentials.load()
-    async with credentials.session() as session:
-        yield Client(credentials, session, clock=clock, retry_writes=retry_writes)
+    async with credentials.session() as session, credentials.session() as watch_session:
+        yield Client(
+            credentials, session, clock=clock, retry_writes=retry_writes, watch_session=watch_session
+        )
 
 
 def selector_error(selector: str, error: ApiError) -> SidestepError:

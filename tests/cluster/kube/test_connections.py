@@ -1,31 +1,52 @@
+"""Which connections the Client keeps open. Each holds buffers as large as the most that it has carried."""
+
 import asyncio
 
 import aiohttp
+import pytest
 
-from sidestep.kube.client import Client
-from sidestep.kube.credentials import Credentials
+from sidestep.kube.client import connect
+from sidestep.kube.resources import PODS
 
 
-def test_the_connections_of_a_burst_close_under_steady_traffic_and_the_last_is_reused(world):
-    transports = set()
+@pytest.fixture
+def used(monkeypatch):
+    """The connection of each request, in order."""
+    transports, start = [], aiohttp.ClientResponse.start
 
-    class Response(aiohttp.ClientResponse):
-        async def start(self, connection):
-            transports.add(connection.transport)
-            return await super().start(connection)
+    async def recording(response, connection):
+        transports.append(connection.transport)
+        return await start(response, connection)
 
+    monkeypatch.setattr(aiohttp.ClientResponse, "start", recording)
+    return transports
+
+
+def test_the_connections_of_a_burst_close_under_steady_traffic_and_the_last_is_reused(world, used):
     def still_open():
-        return sum(not transport.is_closing() for transport in transports)
+        return sum(not transport.is_closing() for transport in set(used))
 
     async def run():
-        credentials = Credentials(str(world.lab.kubeconfig), None)
-        await credentials.load()
-        async with credentials.session(Response) as session:
-            client = Client(credentials, session)
+        async with connect(str(world.lab.kubeconfig)) as client:
+            used.clear()
             await asyncio.gather(*(client.request("GET", "/version") for _ in range(5)))
             after_burst = still_open()
             for _ in range(550):
                 await client.request("GET", "/version")
-            return after_burst, still_open(), len(transports)
+            return after_burst, still_open(), len(set(used))
 
     assert asyncio.run(run()) == (5, 1, 6)
+
+
+def test_watches_reuse_their_own_connections_and_not_those_of_listings(world, used):
+    async def run():
+        async with connect(str(world.lab.kubeconfig)) as client:
+            used.clear()
+            for _ in range(2):
+                await client.items(PODS, world.namespace)
+                async with client.watch(PODS, world.namespace, "", timeout=1) as events:
+                    assert all([event["type"] != "ERROR" async for event in events])
+
+    asyncio.run(run())
+    listing, watch, next_listing, next_watch = used
+    assert listing is next_listing and watch is next_watch and listing is not watch
