@@ -1,5 +1,6 @@
 """Telling a refusal of our patch from other reasons for which a pod does not appear."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -163,6 +164,55 @@ def test_creators_that_try_once_get_a_trial_beside_a_controller_that_keeps_faili
     assert namespace.are_patched(*tries) == [True, True, True, False]
     namespace.appears("web-1", steered=False)
     assert namespace.monitor.refusal("a")
+
+
+class Crowded(Namespace):
+    """Each controller has an error of its own, which it reports once it has tried."""
+
+    def __init__(self):
+        super().__init__()
+        self.errors = {}
+
+    async def items(self, *_, fields):
+        self.error = self.errors.get(fields.partition("=")[2].partition(",")[0], "")
+        return await super().items()
+
+    def pods_lost(self, tries, *, patch_refused):
+        """Plays (time, controller, its own error). Returns how many pods our patch cost before it stopped."""
+        lost = 0
+        for number, (at, self.controller, own_error) in enumerate(sorted(tries)):
+            patched = self.is_patched_at(at)
+            if error := own_error or (DENIAL if patched and patch_refused else ""):
+                self.errors[self.controller] = error
+                lost += not own_error
+            else:
+                self.appears(f"web-{number}", steered=patched)
+            if self.monitor.refusal("a"):
+                return lost
+        return None
+
+
+def beside_failing_jobs(seed):
+    """Twelve creators that try once, among the retries of a CronJob's Jobs or of one long-lived Job."""
+    rng = random.Random(seed)
+    error = rng.choice([DENIAL, UNKNOWN_ERROR, 'pods "web-" is forbidden: exceeded quota: team'])
+    period, every, bare = rng.choice([60, 300, 7200]), rng.choice([30, 90, 150, 300]), rng.random() < 0.5
+    end, retries = 13 * every, [0, 1, 3, 7, 15, 31, *range(63, period, 60)]
+    jobs = [(start + at, f"job-{start}", error) for start in range(0, end, period) for at in retries]
+    first = rng.uniform(16, 29)
+    once = [(first + number * every, "" if bare else f"once-{number}", "") for number in range(12)]
+    return [*(job for job in jobs if job[0] < end), *once]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_jobs_that_fail_for_their_own_reasons_neither_hide_a_refusal_nor_feign_one(seed):
+    assert Crowded().pods_lost(beside_failing_jobs(seed), patch_refused=True) in (2, 3)
+    assert Crowded().pods_lost(beside_failing_jobs(seed), patch_refused=False) is None
+
+
+def test_three_creators_that_report_another_error_are_enough_for_a_trial():
+    tries = ("a", 0), ("b", 0.5), ("c", 3), ("d", 6)
+    assert Namespace(UNKNOWN_ERROR).are_patched(*tries) == [True, True, True, False]
 
 
 def test_the_fields_of_missing_keep_their_order():

@@ -22,6 +22,7 @@ FIRST_STOP, LONGEST_STOP = 120.0, 1800.0
 # A ReplicaSet tries again after 1.3, 2.6 and 5.1 s, and a Job after 1, 3 and 7 s.
 _TRIAL_AFTER_DENIAL, _TRIAL_OTHERWISE = 0.9, 2.5
 _TRIAL_LASTS = 2.0
+_MAX_CREATORS = 32
 # In place of a controller's UID, the key of the `Missing` that stands for all controllers of a namespace.
 WHOLE_NAMESPACE = ""
 # What a FailedCreate event says when a webhook, a policy or validation has refused the pod. Any other error
@@ -112,6 +113,10 @@ class Missing:
     trial_failed: bool = False
     # A trial has been put off for a newcomer. That is done once, since some creators never try again.
     put_off: bool = False
+    # The last error that was looked up would have failed an unchanged pod too.
+    unrelated: bool = False
+    # The controller's UID and the time, for the latest try of each of the last few creators.
+    tries: list[tuple[str, float]] = field(default_factory=list)
 
     def on_patched(self, controller: str, now: float) -> None:
         if self.trial_at:
@@ -119,6 +124,25 @@ class Missing:
             self.trial_pods.clear()
         self.creators += not controller or controller != self.controller
         self.controller, self.last_at = controller, now
+        others = [entry for entry in self.tries if not controller or entry[0] != controller]
+        self.tries = [*others, (controller, now)][-_MAX_CREATORS:]
+
+    def without(self, controller: str) -> "Missing | None":
+        """Return a namespace's entry as if this controller had never tried, or None if only it has."""
+        others = [entry for entry in self.tries if entry[0] != controller]
+        if len(others) == len(self.tries) and not self.has_tried_out(controller):
+            return self
+        if not others:
+            return None
+        # A trial that has failed may have been one of this controller's pods, so that is forgotten too.
+        rest = Missing(since=others[0][1], put_off=self.put_off and len(others) > 2)
+        for other, at in others:
+            rest.on_patched(other, at)
+        return rest
+
+    def has_tried_out(self, controller: str) -> bool:
+        """Check whether the latest trial has let a pod of this controller through."""
+        return any(uid == controller for uid, _ in self.trial_pods)
 
     def in_trial(self, now: float) -> bool:
         return bool(self.trial_at) and now < self.trial_at + _TRIAL_LASTS
@@ -133,9 +157,10 @@ class Missing:
         `newcomer` says that the pod at hand is from another creator than the one that reported the error.
         """
         # One stall in etcd can use up the whole wait and fail a whole batch, so a later try must fail too.
-        repeated = self.trial_failed or self.last_at >= self.since + _TRIAL_AFTER_DENIAL
+        repeated = self.trial_failed or self.put_off or self.last_at >= self.since + _TRIAL_AFTER_DENIAL
         persists = now >= self.since + _TRIAL_OTHERWISE and (repeated or not error)
-        if _is_unrelated(error):
+        self.unrelated = _is_unrelated(error)
+        if self.unrelated:
             self.since, self.error = now, ""
         elif error and newcomer and not self.put_off:
             # The error may be about those workloads, and the newcomer's pod would then appear patched too.
@@ -157,14 +182,18 @@ class Missing:
 def expect_pod(known: MutableMapping[str, Missing], controller: str, now: float) -> None:
     """Note a patched pod in one namespace's entries: under its controller, and under `WHOLE_NAMESPACE`.
 
-    A controller whose unchanged pods go missing too says nothing about our patch. So it is left out of the
-    namespace's entry, and what it has added there is dropped when that first shows.
+    A controller whose unchanged pods go missing too, or would, says nothing about our patch. So it is taken
+    out of the namespace's entry. What other creators have added stays, or one failing CronJob could hide
+    for ever that their pods are refused.
     """
-    keys = {controller, WHOLE_NAMESPACE}
-    if controller and (own := known.get(controller)) and (own.trial_at or own.trial_failed):
+    keys, whole = {controller, WHOLE_NAMESPACE}, known.get(WHOLE_NAMESPACE)
+    if controller and whole and whole.has_tried_out(controller):
+        known.setdefault(controller, Missing(since=now)).trial_failed = True
+    if controller and (own := known.get(controller)) and (own.trial_at or own.trial_failed or own.unrelated):
         keys = {controller}
-        if not own.trial_failed:
-            known.pop(WHOLE_NAMESPACE, None)
+        known.pop(WHOLE_NAMESPACE, None)
+        if whole and (rest := whole.without(controller)):
+            known[WHOLE_NAMESPACE] = rest
     for key in keys:
         entry = known.get(key) or Missing(since=now)
         entry.on_patched(controller, now)
