@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohttp
 from aiohttp.client_reqrep import ConnectionKey
+from aiohttp.connector import Connection
 
 from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.kube.exec_plugin import PluginError
@@ -141,6 +142,12 @@ class _Request(aiohttp.ClientRequest):
     def connection_key(self) -> ConnectionKey:
         """Key the connection pool by TLS context, so that no connection with an old certificate is reused."""
         return super().connection_key._replace(ssl=self.ssl)
+
+    async def send(self, conn: Connection) -> aiohttp.ClientResponse:
+        """Do not reuse a connection after `Connection: close`, even if the answer does not repeat that."""
+        if conn.protocol is not None and self.headers.get("Connection") == "close":
+            conn.protocol.force_close()
+        return await super().send(conn)
 
 
 def _tls_digest(login: Login) -> bytes:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import pytest
 
@@ -73,3 +74,23 @@ def test_a_throttled_write_is_tried_again_unless_the_caller_must_decide_anew(api
 def test_the_type_of_a_patch(api, patch, strategic, kind):
     call(api, lambda client: client.patch(PODS, "ml", "a", patch, strategic=strategic))
     assert api.requests[PODS.path("ml", "a")] == [{"type": f"application/{kind}-patch+json"}]
+
+
+def test_a_connection_that_was_to_close_is_not_used_again_though_a_proxy_keeps_it_alive(api):
+    requests_by_connection = []
+
+    async def proxy(reader, writer):
+        requests_by_connection.append(requests := [])
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
+            while True:
+                requests.append(await reader.readuntil(b"\r\n\r\n"))
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
+
+    async def work(client):
+        async with await asyncio.start_server(proxy, "127.0.0.1") as server:
+            client.credentials.server = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            for _ in range(200):
+                await client.request("GET", "/version")
+
+    assert call(api, work) == (None, [])
+    assert list(map(len, requests_by_connection)) == [100, 100]
