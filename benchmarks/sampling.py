@@ -32,7 +32,8 @@ def _step(stack):
 def shares(title, pid, seconds):
     """Returns rows for the next seconds. py-spy needs root, or a `kernel.yama.ptrace_scope` of 0."""
     with tempfile.NamedTemporaryFile("r") as output:
-        options = f"record --pid={pid} --duration={seconds} --rate=250 --format=raw --nonblocking"
+        # It pauses the process for each sample. With --nonblocking, many stacks lack their outer frames.
+        options = f"record --pid={pid} --duration={seconds} --rate=100 --format=raw"
         command = [Path(sys.executable).with_name("py-spy"), *options.split(), f"--output={output.name}"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
@@ -40,7 +41,8 @@ def shares(title, pid, seconds):
         samples = Counter()
         for line in output:
             stack, _, count = line.rpartition(" ")
-            samples[_step(stack)] += int(count)
+            if stack:
+                samples[_step(stack)] += int(count)
     total = samples.total()
     steps = (Row(f"    {step}", f"{count / total:.0%}") for step, count in samples.most_common())
     return [Row(title, f"{total:,} samples"), *steps]
