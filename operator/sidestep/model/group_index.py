@@ -32,7 +32,8 @@ class GroupIndex(Index[Pod]):
         return (*names_by(self._rules, pod.labels), *own) if self._rules else own
 
     def _keys(self, pod: Pod) -> list[Hashable]:
-        return [(pod.namespace, name) for name in self.names_of(pod)]
+        names = self.names_of(pod)
+        return [(pod.namespace, name) for name in names] if names else []
 
     def _policy_changed(self, old: Policy | None, new: Policy | None) -> None:
         rules = frozenset(rule for policy in self._policies for rule in policy.settings.group_by)

@@ -31,7 +31,7 @@ class Placement(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
 
 def parse_placement(spec: Json, exclusions: str | None) -> Placement:
     host_port = any(p.get("hostPort") for c in spec.get("containers") or () for p in c.get("ports") or ())
-    return _parse(msgspec.json.encode([spec.get(field) for field in _FIELDS]), exclusions, host_port)
+    return _parse(msgspec.json.encode(list(map(spec.get, _FIELDS))), exclusions, host_port)
 
 
 @lru_cache(maxsize=2048)

@@ -4,6 +4,7 @@ import re
 import sys
 import zlib
 from functools import lru_cache
+from operator import itemgetter
 
 import msgspec
 
@@ -22,12 +23,13 @@ from sidestep.model.record import (
     our_annotations,
     shared,
 )
-from sidestep.model.requests import Resources, pod_requests
+from sidestep.model.requests import Resources, cached_requests
 from sidestep.model.times import parse_time
 from sidestep.model.tools import tool_group
 from sidestep.model.version import NEWEST, Version
 
 HAS_NODE_NAME = "it was created with a nodeName"
+_NAME = itemgetter("name")
 
 
 class PodClaim(msgspec.Struct, frozen=True, gc=False):
@@ -136,8 +138,8 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
     # A kubelet whose clock is behind reports times from before the pod existed.
     bound_at = max(parse_time(scheduled.get("lastTransitionTime") or status.get("startTime")), created_at)
     started_at = first_start(status, containers, conditions.get("ContainersReady", {}), bound_at)
-    gates = tuple(gate["name"] for gate in spec.get("schedulingGates") or ())
-    volumes = spec.get("volumes") or ()
+    gates = tuple(map(_NAME, spec.get("schedulingGates") or ()))
+    volume_claims, ephemeral_classes, inline_csi_drivers = _volumes(spec)
     index_failures = (meta.get("annotations") or {}).get("batch.kubernetes.io/job-index-failure-count", "")
     ready = conditions.get("Ready") or {}
     is_ready, ready_changed = ready.get("status") == "True", parse_time(ready.get("lastTransitionTime"))
@@ -154,15 +156,11 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         exempt=_exemption(meta, controller),
         gates=gates,
         placement=parse_placement(spec, annotations.get(names.EXCLUSIONS)),
-        requests=_requests(spec, status, version),
+        requests=cached_requests(spec, status, version),
         priority=spec.get("priority") or 0,
         preempts=spec.get("preemptionPolicy") != "Never",
-        volume_claims=tuple(c["claimName"] for v in volumes if (c := v.get("persistentVolumeClaim"))),
-        ephemeral_classes=tuple(
-            e["volumeClaimTemplate"]["spec"].get("storageClassName")
-            for v in volumes
-            if (e := v.get("ephemeral"))
-        ),
+        volume_claims=volume_claims,
+        ephemeral_classes=ephemeral_classes,
         claims=_claims(spec, status),
         dra_resources=_dra_resources(status),
         in_pod_group=bool((spec.get("schedulingGroup") or {}).get("podGroupName")),
@@ -177,8 +175,8 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         troubles=troubles_of(containers),
         job_tracked="batch.kubernetes.io/job-tracking" in (meta.get("finalizers") or ()),
         index_failures=int(index_failures[:10]) if index_failures.isdecimal() else 0,
-        program=_program(tuple(container.get("image", "") for container in spec.get("containers") or ())),
-        inline_csi_drivers=tuple(sys.intern(csi["driver"]) for v in volumes if (csi := v.get("csi"))),
+        program=_program(tuple([container.get("image", "") for container in spec.get("containers") or ()])),
+        inline_csi_drivers=inline_csi_drivers,
         restart_policy=sys.intern(spec.get("restartPolicy") or "Always"),
         has_fs_group=(spec.get("securityContext") or {}).get("fsGroup") is not None,
         ready_since=(ready_changed or bound_at) if is_ready else 0.0,
@@ -186,6 +184,19 @@ def parse_pod(body: Json, *, version: Version = NEWEST) -> Pod:
         was_ready=is_ready or ready_changed > (parse_time(status.get("startTime")) or bound_at) + 1,
         only_init_ran=only_init_ran(status),
     )
+
+
+def _volumes(spec: Json) -> tuple[tuple[str, ...], tuple[str | None, ...], tuple[str, ...]]:
+    """Return the pod's claims, the storage classes of its ephemeral volumes, and its inline CSI drivers."""
+    claims, classes, drivers = [], [], []
+    for volume in spec.get("volumes") or ():
+        if claim := volume.get("persistentVolumeClaim"):
+            claims.append(claim["claimName"])
+        if ephemeral := volume.get("ephemeral"):
+            classes.append(ephemeral["volumeClaimTemplate"]["spec"].get("storageClassName"))
+        if csi := volume.get("csi"):
+            drivers.append(sys.intern(csi["driver"]))
+    return tuple(claims), tuple(classes), tuple(drivers)
 
 
 @lru_cache(maxsize=2048)
@@ -196,15 +207,6 @@ def _program(images: tuple[str, ...]) -> str:
 def _images(spec: Json) -> str:
     images = " ".join(container.get("image", "") for container in spec.get("containers") or ())
     return sys.intern(f"images-{zlib.crc32(images.encode()):08x}")
-
-
-def _requests(spec: Json, status: Json, version: Version) -> Resources:
-    return _shared_requests(tuple(pod_requests(spec, status, version=version).items()))
-
-
-@lru_cache(maxsize=2048)
-def _shared_requests(items: tuple[tuple[str, int], ...]) -> Resources:
-    return dict(items)
 
 
 def _exemption(meta: Json, controller: Ref | None) -> str:

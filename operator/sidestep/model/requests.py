@@ -1,6 +1,9 @@
 """A pod's effective requests and limits, as the scheduler and ResourceQuota count them."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+
+import msgspec
 
 from sidestep.model.quantity import parse_stored, to_thousandths
 from sidestep.model.record import Json
@@ -11,6 +14,8 @@ Resources = Mapping[str, int]
 _Sizer = Callable[[Json], dict[str, int]]
 
 _COMPARES_SUMS = Version(1, 37)
+# All that is read of a container, or of its status.
+_CONTAINER_FIELDS = ("name", "restartPolicy", "resources", "allocatedResources")
 
 
 def parse_resources(raw: Json | None) -> dict[str, int]:
@@ -41,6 +46,40 @@ def pod_requests(spec: Json, status: Json | None = None, *, version: Version = N
     With `status`, an in-place resize is counted as the given Kubernetes version counts it.
     """
     return _effective(spec, status or {}, "requests", version)
+
+
+def cached_requests(spec: Json, status: Json, version: Version) -> Resources:
+    """Return `pod_requests` as one shared mapping. Every pod event asks, and few change the answer."""
+    lists = (
+        spec.get("containers"),
+        spec.get("initContainers"),
+        status.get("containerStatuses"),
+        status.get("initContainerStatuses"),
+    )
+    containers = [[list(map(c.get, _CONTAINER_FIELDS)) for c in each] if each else () for each in lists]
+    own = (
+        {"resources": spec.get("resources"), "overhead": spec.get("overhead")},
+        {"resources": status.get("resources"), "allocatedResources": status.get("allocatedResources")},
+    )
+    return _requests_of(msgspec.json.encode((containers, own)), _infeasible(status), version)
+
+
+@lru_cache(maxsize=2048)
+def _requests_of(encoded: bytes, infeasible: bool, version: Version) -> Resources:
+    containers, (spec, status) = msgspec.json.decode(encoded)
+    (
+        spec["containers"],
+        spec["initContainers"],
+        status["containerStatuses"],
+        status["initContainerStatuses"],
+    ) = ([dict(zip(_CONTAINER_FIELDS, values, strict=True)) for values in each] for each in containers)
+    status["resize"] = "Infeasible" if infeasible else ""
+    return _shared(tuple(pod_requests(spec, status, version=version).items()))
+
+
+@lru_cache(maxsize=2048)
+def _shared(items: tuple[tuple[str, int], ...]) -> Resources:
+    return dict(items)
 
 
 def pod_limits(spec: Json, status: Json | None = None, *, version: Version = NEWEST) -> dict[str, int]:

@@ -75,10 +75,14 @@ class Store:
             lambda p: group_keys(p.namespace, p.labels) if p.started_at else ()
         )
         self.pods_by_volume_claim = self.pods.index(
-            lambda p: () if p.finished else [(p.namespace, name) for name in p.volume_claims]
+            lambda p: (
+                [(p.namespace, name) for name in p.volume_claims]
+                if p.volume_claims and not p.finished
+                else ()
+            )
         )
         self.pods_by_claim = self.pods.index(
-            lambda p: [(p.namespace, claim.name) for claim in p.claims if claim.name]
+            lambda p: [(p.namespace, claim.name) for claim in p.claims if claim.name] if p.claims else ()
         )
         # Keyed by the event's own namespace, since anyone may write an event that names a stranger's pod.
         self.events_by_pod = self.events.index(lambda e: ((e.namespace, e.pod_uid),))

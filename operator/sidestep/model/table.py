@@ -1,13 +1,14 @@
 """The Store's in-memory table of one kind of object, with look-ups by UID, by name and by custom indexes."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
-
-from cachetools import FIFOCache
 
 from sidestep.model.record import Record
 
 R = TypeVar("R", bound=Record)
+
+_MAX_DELETED = 1024
 
 
 class Index(Generic[R]):
@@ -47,7 +48,8 @@ class Table(Generic[R]):
         self._by_uid: dict[str, R] = {}
         self._by_name: dict[str, dict[str, R]] = {}
         self._listeners: list[Callable[[R | None, R | None], None]] = []
-        self._deleted: FIFOCache[str, bool] = FIFOCache(maxsize=1024)
+        # Oldest first. Every event looks here, and a cachetools cache would cost a call in Python.
+        self._deleted: OrderedDict[str, bool] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._by_uid)
@@ -101,6 +103,9 @@ class Table(Generic[R]):
         """Remove the record. If `final`, a late `put` cannot bring it back."""
         if final:
             self._deleted[uid] = True
+            self._deleted.move_to_end(uid)
+            if len(self._deleted) > _MAX_DELETED:
+                self._deleted.popitem(last=False)
         old = self._by_uid.pop(uid, None)
         if old is None:
             return

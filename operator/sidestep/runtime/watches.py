@@ -7,7 +7,7 @@ WatchStream also turn the answers on which kopf would stop into ones on which it
 """
 
 import asyncio
-import itertools
+import io
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol, cast
@@ -269,6 +269,18 @@ class _NoProgress(kopf.MultiProgressStorage):
         return essence
 
 
+def _split(data: bytes) -> tuple[list[bytes], bytes, bytes]:
+    """Return the whole lines before the first ERROR event, that event if any, and an unfinished line."""
+    events: list[bytes] = []
+    for line in io.BytesIO(data):  # This finds line ends several times faster than `bytes.split`.
+        if not line.endswith(b"\n"):
+            return events, b"", line
+        if line.startswith(_ERROR):
+            return events, line[:-1], b""
+        events.append(line[:-1])
+    return events, b"", b""
+
+
 class WatchStream:
     """Wraps the body of one of kopf's watches, so that any error in it makes kopf list again and not stop.
 
@@ -310,15 +322,14 @@ class WatchStream:
             if feed:
                 yield feed.opening(self._since)
             async for chunk in self._content.iter_chunked(size):
-                *lines, rest = (rest + chunk).split(b"\n")
-                events = list(itertools.takewhile(lambda line: not line.startswith(_ERROR), lines))
+                events, error, rest = _split(rest + chunk)
                 if feed:
                     async for line in feed.sift(events):
                         yield line
                 else:
                     yield b"\n".join([*events, b""])
-                if len(events) < len(lines):
-                    yield await self._on_error(lines[len(events)])
+                if error:
+                    yield await self._on_error(error)
                     return
             failed = False
         except (aiohttp.ClientError, TimeoutError):
