@@ -210,6 +210,32 @@ def test_jobs_that_fail_for_their_own_reasons_neither_hide_a_refusal_nor_feign_o
     assert Crowded().pods_lost(beside_failing_jobs(seed), patch_refused=False) is None
 
 
+QUOTA = 'pods "web-" is forbidden: exceeded quota: team'
+
+
+@pytest.mark.parametrize(
+    "tries",
+    [
+        pytest.param(
+            [(0.5, "", "clash"), (0.6, "", "clash"), *((at, "job", QUOTA) for at in range(0, 3000, 60))],
+            id="two pods that went missing long ago",
+        ),
+        pytest.param(
+            [*((at, "", "outage") for at in (2960, 2965, 2970, 2975))]
+            + [(at, "job", QUOTA) for at in (2976, 2977, 2979)],
+            id="an outage in which a trial failed",
+        ),
+        pytest.param(
+            [(2990 + number / 10, f"once-{number}", UNKNOWN_ERROR) for number in range(3)]
+            + [(at, "job", QUOTA) for at in (2993, 2994, 2996)],
+            id="one stall",
+        ),
+    ],
+)
+def test_taking_a_failing_job_out_does_not_strengthen_the_other_evidence(tries):
+    assert Crowded().pods_lost([*tries, (3000, "healthy", "")], patch_refused=False) is None
+
+
 def test_three_creators_that_report_another_error_are_enough_for_a_trial():
     tries = ("a", 0), ("b", 0.5), ("c", 3), ("d", 6)
     assert Namespace(UNKNOWN_ERROR).are_patched(*tries) == [True, True, True, False]

@@ -18,6 +18,7 @@ from sidestep.runtime.manager import HasClient, HasClock, HasStore, HasWriter, r
 from sidestep.runtime.writer import event_body
 from sidestep.steering.controller import metrics
 from sidestep.steering.core.admission import (
+    REMEMBER_FOR,
     WHOLE_NAMESPACE,
     Missing,
     Refusal,
@@ -31,8 +32,6 @@ from sidestep.steering.core.reasons import EventReason
 
 log = logging.getLogger(__name__)
 
-# Longer than a controller's longest wait between two tries, which is 1,000 s.
-_REMEMBER_FOR = 1200.0
 # The most controllers that are remembered in one namespace, so that one tenant cannot crowd out another.
 _MAX_CONTROLLERS = 1000
 _LOOKUP_SECONDS = 0.5
@@ -108,7 +107,7 @@ class AdmissionMonitor:
 
     def _expect(self, namespace: str, controller: str) -> None:
         if namespace not in self._missing:
-            self._missing[namespace] = TTLCache(_MAX_CONTROLLERS, _REMEMBER_FOR, self._clock.monotonic)
+            self._missing[namespace] = TTLCache(_MAX_CONTROLLERS, REMEMBER_FOR, self._clock.monotonic)
         expect_pod(self._missing[namespace], controller, self._clock.now())
 
     def on_refused(self, pod: Pod, error: str) -> None:

@@ -23,6 +23,8 @@ FIRST_STOP, LONGEST_STOP = 120.0, 1800.0
 _TRIAL_AFTER_DENIAL, _TRIAL_OTHERWISE = 0.9, 2.5
 _TRIAL_LASTS = 2.0
 _MAX_CREATORS = 32
+# Longer than a controller's longest wait between two tries, which is 1,000 s.
+REMEMBER_FOR = 1200.0
 # In place of a controller's UID, the key of the `Missing` that stands for all controllers of a namespace.
 WHOLE_NAMESPACE = ""
 # What a FailedCreate event says when a webhook, a policy or validation has refused the pod. Any other error
@@ -117,32 +119,36 @@ class Missing:
     unrelated: bool = False
     # The controller's UID and the time, for the latest try of each of the last few creators.
     tries: list[tuple[str, float]] = field(default_factory=list)
+    # The controllers' UIDs of the pods in the last trial that failed.
+    failed_by: frozenset[str] = frozenset()
 
     def on_patched(self, controller: str, now: float) -> None:
         if self.trial_at:
             self.since, self.trial_at, self.trial_failed = now, 0.0, True
+            self.failed_by = frozenset(uid for uid, _ in self.trial_pods)
             self.trial_pods.clear()
         self.creators += not controller or controller != self.controller
         self.controller, self.last_at = controller, now
         others = [entry for entry in self.tries if not controller or entry[0] != controller]
         self.tries = [*others, (controller, now)][-_MAX_CREATORS:]
 
-    def without(self, controller: str) -> "Missing | None":
-        """Return a namespace's entry as if this controller had never tried, or None if only it has."""
-        others = [entry for entry in self.tries if entry[0] != controller]
+    def without(self, controller: str, now: float) -> "Missing | None":
+        """Return a namespace's entry without this controller's tries and old ones; None if empty."""
+        others = [(uid, at) for uid, at in self.tries if uid != controller and now < at + REMEMBER_FOR]
         if len(others) == len(self.tries) and not self.has_tried_out(controller):
             return self
         if not others:
             return None
-        # A trial that has failed may have been one of this controller's pods, so that is forgotten too.
-        rest = Missing(since=others[0][1], put_off=self.put_off and len(others) > 2)
+        rest = Missing(since=others[0][1], failed_by=self.failed_by - {controller})
         for other, at in others:
             rest.on_patched(other, at)
+        rest.trial_failed = bool(rest.failed_by)
+        rest.put_off = self.put_off and len(others) > 2 and rest.last_at >= rest.since + _TRIAL_AFTER_DENIAL
         return rest
 
     def has_tried_out(self, controller: str) -> bool:
         """Check whether the latest trial has let a pod of this controller through."""
-        return any(uid == controller for uid, _ in self.trial_pods)
+        return controller in self.failed_by or any(uid == controller for uid, _ in self.trial_pods)
 
     def in_trial(self, now: float) -> bool:
         return bool(self.trial_at) and now < self.trial_at + _TRIAL_LASTS
@@ -192,7 +198,7 @@ def expect_pod(known: MutableMapping[str, Missing], controller: str, now: float)
     if controller and (own := known.get(controller)) and (own.trial_at or own.trial_failed or own.unrelated):
         keys = {controller}
         known.pop(WHOLE_NAMESPACE, None)
-        if whole and (rest := whole.without(controller)):
+        if whole and (rest := whole.without(controller, now)):
             known[WHOLE_NAMESPACE] = rest
     for key in keys:
         entry = known.get(key) or Missing(since=now)
