@@ -72,9 +72,13 @@ def _requests_of(encoded: bytes, infeasible: bool, version: Version) -> Resource
         spec["initContainers"],
         status["containerStatuses"],
         status["initContainerStatuses"],
-    ) = ([dict(zip(_CONTAINER_FIELDS, values, strict=True)) for values in each] for each in containers)
+    ) = ([_container(values) for values in each] for each in containers)
     status["resize"] = "Infeasible" if infeasible else ""
     return _shared(tuple(pod_requests(spec, status, version=version).items()))
+
+
+def _container(values: list[object]) -> Json:
+    return {key: value for key, value in zip(_CONTAINER_FIELDS, values, strict=True) if value is not None}
 
 
 @lru_cache(maxsize=2048)
