@@ -49,7 +49,10 @@ def pod_requests(spec: Json, status: Json | None = None, *, version: Version = N
 
 
 def cached_requests(spec: Json, status: Json, version: Version) -> Resources:
-    """Return `pod_requests` as one shared mapping. Every pod event asks, and few change the answer."""
+    """Return what `pod_requests` does, from a cache. Other pods share the mapping, so do not change it.
+
+    Few of a pod's events change its requests. The cache's key must hold all that `pod_requests` reads.
+    """
     lists = (
         spec.get("containers"),
         spec.get("initContainers"),

@@ -17,6 +17,7 @@ from tests.support.clock import START, FakeClock
 
 UNKNOWN_ERROR = "etcdserver: leader changed"
 DENIAL = 'admission webhook "images.example.com" denied the request: the image is not signed'
+QUOTA = 'pods "web-" is forbidden: exceeded quota: team'
 
 
 class Namespace:
@@ -129,7 +130,7 @@ def test_one_stall_that_fails_a_batch_starts_no_trial():
 
 
 def test_tries_that_a_quota_refused_do_not_make_the_next_error_a_repeat():
-    namespace = Namespace('pods "web-" is forbidden: exceeded quota: team')
+    namespace = Namespace(QUOTA)
     assert all(namespace.is_patched_at(at) for at in (0, 1, 3, 7))
     namespace.error = UNKNOWN_ERROR
     assert namespace.is_patched_at(15)
@@ -195,7 +196,7 @@ class Crowded(Namespace):
 def beside_failing_jobs(seed):
     """Twelve creators that try once, among the retries of a CronJob's Jobs or of one long-lived Job."""
     rng = random.Random(seed)
-    error = rng.choice([DENIAL, UNKNOWN_ERROR, 'pods "web-" is forbidden: exceeded quota: team'])
+    error = rng.choice([DENIAL, UNKNOWN_ERROR, QUOTA])
     period, every, bare = rng.choice([60, 300, 7200]), rng.choice([30, 90, 150, 300]), rng.random() < 0.5
     end, retries = 13 * every, [0, 1, 3, 7, 15, 31, *range(63, period, 60)]
     jobs = [(start + at, f"job-{start}", error) for start in range(0, end, period) for at in retries]
@@ -208,9 +209,6 @@ def beside_failing_jobs(seed):
 def test_jobs_that_fail_for_their_own_reasons_neither_hide_a_refusal_nor_feign_one(seed):
     assert Crowded().pods_lost(beside_failing_jobs(seed), patch_refused=True) in (2, 3)
     assert Crowded().pods_lost(beside_failing_jobs(seed), patch_refused=False) is None
-
-
-QUOTA = 'pods "web-" is forbidden: exceeded quota: team'
 
 
 @pytest.mark.parametrize(

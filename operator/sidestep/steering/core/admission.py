@@ -22,6 +22,7 @@ FIRST_STOP, LONGEST_STOP = 120.0, 1800.0
 # A ReplicaSet tries again after 1.3, 2.6 and 5.1 s, and a Job after 1, 3 and 7 s.
 _TRIAL_AFTER_DENIAL, _TRIAL_OTHERWISE = 0.9, 2.5
 _TRIAL_LASTS = 2.0
+# The most creators whose tries are kept. Three are enough for a trial, so some can be taken out again.
 _MAX_CREATORS = 32
 # Longer than a controller's longest wait between two tries, which is 1,000 s.
 REMEMBER_FOR = 1200.0
@@ -147,7 +148,7 @@ class Missing:
         return rest
 
     def has_tried_out(self, controller: str) -> bool:
-        """Check whether the latest trial has let a pod of this controller through."""
+        """Check whether this controller had an unchanged pod in the current trial or the last failed one."""
         return controller in self.failed_by or any(uid == controller for uid, _ in self.trial_pods)
 
     def in_trial(self, now: float) -> bool:
