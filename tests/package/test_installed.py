@@ -20,9 +20,10 @@ def check_jobs(demo):
     rows = re.findall(r"^(\w[\w ]+?) +(\d+)/(\d+) +(\d+)", shown, re.MULTILINE)
     assert all(int(running) + int(lost) == int(jobs) for _, running, jobs, lost in rows), shown
     failed = {title: int(lost) for title, _, _, lost in rows}
-    assert failed["after the repair"] == 0 == failed["with Sidestep"], shown
+    assert failed["with Sidestep"] == failed["after the repair"] == failed["on the new nodes"] == 0, shown
     assert failed["without Sidestep"] > 10, shown
     assert re.search(r"more Jobs, [1-9] run on node-3", shown), shown
+    assert "DNSFails" in shown and "6 pods went to new-0, and 0 to new-1." in shown, shown
 
 
 def check_deployment(demo):

@@ -9,11 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 from sidestep.cli.output import console, print_table, say
-from sidestep.lab import faults, job_story, story
-from sidestep.lab.cluster import start_lab, webhook_flag
+from sidestep.lab import faults, job_story, new_node_story, story
+from sidestep.lab.cluster import Lab, start_lab, webhook_flag
 from sidestep.model.base import names
 from sidestep.model.base.errors import SidestepError
-from sidestep.model.crds.nodehealth import Result, State
+from sidestep.model.crds.nodehealth import State
+from sidestep.nodehealth.verdict.wording import cause
 
 
 @click.command("demo")
@@ -22,10 +23,10 @@ from sidestep.model.crds.nodehealth import Result, State
     "--fault",
     type=click.Choice(job_story.FAULTS),
     default="reject",
-    help="What is wrong with the Jobs' bad node.",
+    help="What is wrong with the Jobs' bad node. Only reject is followed by the new nodes.",
 )
 def command(*, deployment: bool = False, fault: str = "reject") -> None:
-    """Show one-pod Jobs on a broken local cluster, without and with Sidestep, and then the repair."""
+    """Show Jobs on a broken local cluster without and with Sidestep, the repair, and a bad new node."""
     if deployment and fault != "reject":
         raise click.UsageError("--fault is for the Jobs, and cannot be used with --deployment")
     say("Starting a real Kubernetes control plane on loopback, with simulated kubelets.")
@@ -55,21 +56,21 @@ def _show_jobs(fault: str) -> None:
         results["with Sidestep"] = count, _show(second.play(), count, console())
         status = job_story.await_state(lab, State.QUARANTINED)
         incident, controls = status.incidents[0], " and ".join(sorted(status.faults[0].controls))
-        failed = sum(
-            run.result is Result.FAILED and run.name == status.faults[0].name for run in status.probes
-        )
         delay = incident.since - incident.first_failure
         say(f"  {bad} was quarantined {delay:.1f} s after its first failure: {status.reason}.")
-        say(f"  Sidestep's own probe has failed there {failed} times, and passed on {controls}.")
-        say(f"  Pods that it never started, and that were replaced for free: {second.free_retries()}.")
+        say(f"  Sidestep's own probe failed there, and passed on {controls}.")
+        say(f"  Pods that {bad} never started, replaced at no cost to their Jobs: {second.free_retries()}.")
 
         say("")
         say(f"{bad} is repaired and rebooted. Nobody tells Sidestep.")
-        say(f"  Its probes pass, and it is released after {job_story.repair(lab):.1f} s.")
-        more = job_story.JOBS_AFTER_REPAIR
+        seconds, more = job_story.repair(lab), job_story.JOBS_AFTER_REPAIR
         *_, after = job_story.JobStream(lab, "after", more, opted_in=True, gpus=gpus).play()
         results["after the repair"] = more, after
-        say(f"  Of {more} more Jobs, {after.running[bad]} run on {bad}.")
+        say(
+            f"  It is released after {seconds:.1f} s. Of {more} more Jobs, {after.running[bad]} run on {bad}."
+        )
+        if fault == "reject":
+            results["on the new nodes"] = new_node_story.JOBS, _show_new_nodes(lab)
     say("")
     print_table(
         ["", "JOBS RUNNING", "JOBS FAILED"],
@@ -78,6 +79,18 @@ def _show_jobs(fault: str) -> None:
     # A Job whose program has started and failed is charged, unless its owner lets it run twice.
     if fault in job_story.NEVER_STARTS and results["with Sidestep"][1].total_running < count:
         raise SidestepError("not every Job ran with Sidestep")
+
+
+def _show_new_nodes(lab: Lab) -> story.Scene:
+    good, bad, count = new_node_story.GOOD_NODE, new_node_story.BAD_NODE, new_node_story.JOBS
+    say("")
+    say(f"{count} Jobs wait for new nodes. Two join with Sidestep's start-up taint, and {bad} has no DNS.")
+    outcome = new_node_story.play(lab)
+    say(f"  {bad} was quarantined {outcome.seconds:.1f} s after it joined ({cause(outcome.reason)}).")
+    say(f"  {outcome.placed[good]} pods went to {good}, and {outcome.placed[bad]} to {bad}.")
+    if outcome.placed[bad] or outcome.scene.total_running < count:
+        raise SidestepError(f"not every Job ran on {good}")
+    return outcome.scene
 
 
 def _show_deployment() -> None:
@@ -111,23 +124,15 @@ def _time(scene: story.Scene) -> str:
 
 
 def _show(scenes: Iterator[story.Scene], wanted: int, out: Console) -> story.Scene:
-    scene, told = story.Scene(), 0.0
+    """Return the last scene. A terminal shows each one as it comes, and a pipe gets only the result."""
     if out.is_terminal:
         with Live(console=out, auto_refresh=False) as live:
             for scene in scenes:
                 live.update(_picture(scene, wanted), refresh=True)
-        return scene
-    for scene in scenes:
-        if scene.seconds >= told + 5:
-            told = scene.seconds
-            _tell(scene)
-    if scene.seconds > told:
-        _tell(scene)
+    else:
+        *_, scene = scenes
+        say(f"  After {scene.seconds:.1f} s, {scene.total_running} run and {scene.total_failed} have failed.")
     return scene
-
-
-def _tell(scene: story.Scene) -> None:
-    say(f"  {scene.seconds:4.1f} s: {scene.total_running} running, {scene.total_failed} failed")
 
 
 def _picture(scene: story.Scene, wanted: int) -> Table:
