@@ -351,6 +351,19 @@ def _failed_checks(rows: list[Row]) -> tuple[FailedCheck, ...]:
 def _notes(
     store: Store, record: IncidentHistory | None, rows: list[Row], steered: int, start: float, window: float
 ) -> Iterator[str]:
+    """Yield what the figures are known to leave out.
+
+    These cases cannot be seen from what is stored, so they get no note:
+
+    - A steered or lost pod is missed if it, or the object that counted it, is deleted before a leader has
+      stored the count. So are the evictions of the seconds before a leader is killed.
+    - A pod that keeps crashing through two quarantines is in both rows, and once in the total.
+    - While an older quarantine lasts elsewhere, a zone's row has the steered pods of whichever part of it
+      steered most.
+    - A workload gets no Detour record for a node that a quarantine keeps it off, so its pods there are in
+      the total only if the quarantine counts them.
+    - A deleted NodeHealth takes its quarantines and their hours with it. Their pods stay in the totals.
+    """
     if window > KEPT_FOR:
         yield f"Only the last {KEPT_FOR // DAY} days are kept."
     if NodeHealth in store.unserved:
