@@ -54,7 +54,7 @@ spec:
                 until: {type: string, format: date-time, description: When the last record ends.}
                 nodes:
                   type: array
-                  description: The nodes that are avoided, newest first.
+                  description: The nodes that are avoided, newest first and 100 at most.
                   maxItems: 100
                   items: &record
                     type: object

@@ -21,7 +21,7 @@ spec:
       schema:
         openAPIV3Schema:
           type: object
-          description: Whether the node of the same name, or a zone or pool, can run pods. Only nodes with something to say have one. Deleting it forgets the node's history.
+          description: Whether the node of the same name, or a zone or pool, can run pods. Most sound nodes have none. Deleting it forgets the node's history.
           properties:
             spec:
               type: object
@@ -105,7 +105,7 @@ spec:
                 evidence:
                   type: array
                   maxItems: 10
-                  description: The workloads that failed there, newest first.
+                  description: The last 10 workloads that failed there.
                   items:
                     type: object
                     properties:
@@ -118,7 +118,7 @@ spec:
                 probes:
                   type: array
                   maxItems: 12
-                  description: The newest probes, newest first.
+                  description: The last 12 probes, newest first.
                   items:
                     type: object
                     properties:
@@ -131,7 +131,7 @@ spec:
                 incidents:
                   type: array
                   maxItems: 20
-                  description: The newest quarantines, newest first.
+                  description: The last 20 quarantines, newest first.
                   items:
                     type: object
                     properties:

@@ -78,7 +78,7 @@ spec:
                   type: string
                   maxLength: 32
                   default: 2m
-                  description: How long a pod must be stuck before its node is blamed. IP shortages often clear within 90 s.
+                  description: How long a pod must be stuck before its node is blamed.
                   x-kubernetes-validations: *duration
                 maxAvoidedPercent:
                   type: integer
@@ -94,7 +94,7 @@ spec:
                   description: How many pods that their nodes never started a Job is not charged for, times its parallelism. 0 turns free retries off.
                 eviction:
                   type: object
-                  description: "Replacing pods in which nothing has run and, with crashes: Enforce, those that crash on one node only."
+                  description: "Replacing pods that a bad node keeps from starting or from turning Ready."
                   default: {}
                   properties:
                     enabled: {type: boolean, default: true, description: Whether Sidestep may evict.}
@@ -194,17 +194,17 @@ spec:
                   type: string
                   enum: [Auto, Hostname, Label]
                   default: Auto
-                  description: How a pod names a node to avoid. Label marks avoided nodes with sidestep.dev/node and steers by that, as Karpenter needs. Auto is Label where Karpenter is installed, and Hostname elsewhere. Read from default only.
+                  description: How a pod names a node to avoid. Auto is Label where Karpenter is installed, and Hostname elsewhere. Read from default only.
                 suspectAfterWorkloads:
                   type: integer
                   minimum: 1
                   default: 3
-                  description: A node that this many workloads avoid, while they run elsewhere, is reported as suspect. Read from default only.
+                  description: A node that fails this many workloads is reported as suspect, where no probe can tell. Read from default only.
                 crashes:
                   type: string
                   enum: [Enforce, Observe, Disabled]
                   default: Observe
-                  description: Whether pods that start and then fail can have a node avoided. Observe only reports them, since a tenant could fake that evidence.
+                  description: What follows when pods start and then fail on one node only. Under Observe their program prefers other nodes. Enforce also evicts them and, in default, can quarantine the node.
                 hungAfter:
                   type: string
                   maxLength: 32
@@ -237,7 +237,7 @@ spec:
                       maxItems: 6
                       x-kubernetes-list-type: set
                       items: {type: string, enum: [dns, service, peer, disk, fork, gpu]}
-                      description: What a check pod tests on a node where pods have failed. If not set, all of them. An empty list runs no check pod.
+                      description: What a check pod tests. If not set, all of them. An empty list runs no check pod.
                     checkImage:
                       type: string
                       maxLength: 255
@@ -250,7 +250,7 @@ spec:
                     probes:
                       type: array
                       maxItems: 8
-                      description: Your own probes, which run after the built-in one on a node where a pod has failed or crashed.
+                      description: Your own probes, which run on new nodes and where a pod has failed.
                       x-kubernetes-list-type: map
                       x-kubernetes-list-map-keys: [name]
                       items:
@@ -274,9 +274,9 @@ spec:
                             type: string
                             maxLength: 32
                             default: 2m
-                            description: How long it may take on the node, its image pull included.
+                            description: How long each of its sandbox, its image pull and its program may take.
                             x-kubernetes-validations: *duration
-                    probeNewNodes: {type: boolean, default: true, description: "Whether to check each node that is new, has rebooted or has turned Ready, before any pod has failed there."}
+                    probeNewNodes: {type: boolean, default: true, description: "Whether to check each node that joins, reboots or turns Ready."}
                     sweepEvery:
                       type: string
                       maxLength: 32

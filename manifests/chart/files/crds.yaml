@@ -235,7 +235,7 @@ spec:
               until: {type: string, format: date-time, description: When the last record ends.}
               nodes:
                 type: array
-                description: The nodes that are avoided, newest first.
+                description: The nodes that are avoided, newest first and 100 at most.
                 maxItems: 100
                 items:
                   type: object
@@ -502,8 +502,8 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: Whether the node of the same name, or a zone or pool, can run pods. Only nodes with something
-          to say have one. Deleting it forgets the node's history.
+        description: Whether the node of the same name, or a zone or pool, can run pods. Most sound nodes have none.
+          Deleting it forgets the node's history.
         properties:
           spec:
             type: object
@@ -662,7 +662,7 @@ spec:
               evidence:
                 type: array
                 maxItems: 10
-                description: The workloads that failed there, newest first.
+                description: The last 10 workloads that failed there.
                 items:
                   type: object
                   properties:
@@ -676,7 +676,7 @@ spec:
               probes:
                 type: array
                 maxItems: 12
-                description: The newest probes, newest first.
+                description: The last 12 probes, newest first.
                 items:
                   type: object
                   properties:
@@ -693,7 +693,7 @@ spec:
               incidents:
                 type: array
                 maxItems: 20
-                description: The newest quarantines, newest first.
+                description: The last 20 quarantines, newest first.
                 items:
                   type: object
                   properties:
@@ -1084,8 +1084,7 @@ spec:
                 type: string
                 maxLength: 32
                 default: 2m
-                description: How long a pod must be stuck before its node is blamed. IP shortages often clear within
-                  90 s.
+                description: How long a pod must be stuck before its node is blamed.
                 x-kubernetes-validations:
                 - {rule: 'self.matches(''^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'')', message: 'must be a
                     duration such as 90s, 3m or 1h30m'}
@@ -1097,8 +1096,7 @@ spec:
                   off.'}
               eviction:
                 type: object
-                description: 'Replacing pods in which nothing has run and, with crashes: Enforce, those that crash
-                  on one node only.'
+                description: Replacing pods that a bad node keeps from starting or from turning Ready.
                 default: {}
                 properties:
                   enabled: {type: boolean, default: true, description: Whether Sidestep may evict.}
@@ -1201,17 +1199,16 @@ spec:
                 type: string
                 enum: [Auto, Hostname, Label]
                 default: Auto
-                description: How a pod names a node to avoid. Label marks avoided nodes with sidestep.dev/node and
-                  steers by that, as Karpenter needs. Auto is Label where Karpenter is installed, and Hostname elsewhere.
-                  Read from default only.
-              suspectAfterWorkloads: {type: integer, minimum: 1, default: 3, description: 'A node that this many
-                  workloads avoid, while they run elsewhere, is reported as suspect. Read from default only.'}
+                description: How a pod names a node to avoid. Auto is Label where Karpenter is installed, and Hostname
+                  elsewhere. Read from default only.
+              suspectAfterWorkloads: {type: integer, minimum: 1, default: 3, description: 'A node that fails this
+                  many workloads is reported as suspect, where no probe can tell. Read from default only.'}
               crashes:
                 type: string
                 enum: [Enforce, Observe, Disabled]
                 default: Observe
-                description: Whether pods that start and then fail can have a node avoided. Observe only reports
-                  them, since a tenant could fake that evidence.
+                description: What follows when pods start and then fail on one node only. Under Observe their program
+                  prefers other nodes. Enforce also evicts them and, in default, can quarantine the node.
               hungAfter:
                 type: string
                 maxLength: 32
@@ -1248,8 +1245,7 @@ spec:
                     items:
                       type: string
                       enum: [dns, service, peer, disk, fork, gpu]
-                    description: What a check pod tests on a node where pods have failed. If not set, all of them.
-                      An empty list runs no check pod.
+                    description: What a check pod tests. If not set, all of them. An empty list runs no check pod.
                   checkImage: {type: string, maxLength: 255, description: 'The image of check pods, which needs
                       python3 3.9 or newer. If empty, the operator''s --check-image.'}
                   probeImage: {type: string, minLength: 1, maxLength: 255, description: The image that the built-in
@@ -1257,8 +1253,7 @@ spec:
                   probes:
                     type: array
                     maxItems: 8
-                    description: Your own probes, which run after the built-in one on a node where a pod has failed
-                      or crashed.
+                    description: Your own probes, which run on new nodes and where a pod has failed.
                     x-kubernetes-list-type: map
                     x-kubernetes-list-map-keys: [name]
                     items:
@@ -1281,12 +1276,12 @@ spec:
                           type: string
                           maxLength: 32
                           default: 2m
-                          description: How long it may take on the node, its image pull included.
+                          description: How long each of its sandbox, its image pull and its program may take.
                           x-kubernetes-validations:
                           - {rule: 'self.matches(''^([0-9]{1,6}([.][0-9]{1,6})?(ms|s|m|h)){1,4}$'')', message: 'must
                               be a duration such as 90s, 3m or 1h30m'}
-                  probeNewNodes: {type: boolean, default: true, description: 'Whether to check each node that is
-                      new, has rebooted or has turned Ready, before any pod has failed there.'}
+                  probeNewNodes: {type: boolean, default: true, description: 'Whether to check each node that joins,
+                      reboots or turns Ready.'}
                   sweepEvery:
                     type: string
                     maxLength: 32

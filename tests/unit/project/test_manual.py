@@ -36,6 +36,24 @@ def test_the_sample_policy_has_every_field_at_its_default():
     assert msgspec.structs.asdict(parse_settings(spec)) == msgspec.structs.asdict(DEFAULTS)
 
 
+def commands(group, path="sidestep"):
+    for name in group.list_commands(click.Context(group)):
+        command = group.get_command(click.Context(group), name)
+        yield f"{path} {name}", command
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{path} {name}")
+
+
+def test_each_flag_is_under_its_command_or_among_the_shared_ones():
+    page = (ROOT / "docs/reference/commands.md").read_text()
+    sections = dict(section.split("\n", 1) for section in page.split("\n## "))
+    for path, command in commands(sidestep):
+        listed = re.findall(r"--?[\w-]+", sections[path] + sections["Shared flags"])
+        options = [param for param in command.params if isinstance(param, click.Option) and not param.hidden]
+        assert [option.opts for option in options if set(option.opts).isdisjoint(listed)] == [], path
+    assert page.count("- `--kubeconfig") == 1
+
+
 def unknown_words(text):
     """The commands and flags in the text's `sidestep ...` lines that the command line does not have."""
     for line in re.findall(r"(?m)(?:^|^\$ |`)sidestep ([a-z][^`\n]*)", text):

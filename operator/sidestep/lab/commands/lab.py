@@ -82,7 +82,7 @@ def command(
 @click.option(
     "--zone", metavar="NAME", help="Instead of NODE: all nodes of this zone, and those added later."
 )
-@click.option("--fault", type=_FAULT_NAME, default="reject", metavar="FAULT", help="See below.")
+@click.option("--fault", type=_FAULT_NAME, default="reject", metavar="FAULT", help="--help lists the faults.")
 @options.with_client
 async def break_node(client: Client, *, node: str | None, zone: str | None, fault: str) -> None:
     """Give a node or a zone of the running lab a fault."""
@@ -102,7 +102,12 @@ async def mend_node(client: Client, *, node: str | None, zone: str | None) -> No
 @click.argument("node")
 @click.option("--zone", default="zone-a", metavar="NAME", help="Its zone.")
 @_gpus
-@click.option("--fault", type=_FAULT_NAME, metavar="FAULT", help="Instead of its zone's fault. See below.")
+@click.option(
+    "--fault",
+    type=_FAULT_NAME,
+    metavar="FAULT",
+    help="Instead of its zone's fault, one of those that --help lists.",
+)
 @options.with_client
 async def add_node(client: Client, *, node: str, zone: str, gpus: int, fault: str | None) -> None:
     """Add a node to the running lab."""

@@ -53,6 +53,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     namespace_selector: tuple[Requirement, ...] = ()
     avoid_for: float = 180.0
     max_avoid_for: float = 12 * 3600.0
+    # A shortage of pod IPs often clears within 90 s.
     stuck_after: float = 120.0
     max_avoided_percent: int = 50
     # For each pod that a Job may run at once.
