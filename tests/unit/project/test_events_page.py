@@ -35,5 +35,6 @@ def reasons_in_the_code():
 
 
 def test_the_page_lists_exactly_the_reasons_that_are_posted():
-    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs/reference/events.md").read_text(), re.M)
+    terms = re.findall(r"^- (`.*?): ", (ROOT / "docs/reference/events.md").read_text(), re.M | re.S)
+    listed = re.findall(r"`(\w+)`", " ".join(terms))
     assert sorted(listed) == sorted(reasons_in_the_code())
