@@ -40,7 +40,7 @@ def command(ctx: click.Context, shell: str) -> None:
     """Print the script that makes a shell complete commands, flags and names.
 
     In bash or zsh, run `source <(sidestep completion SHELL)`. In fish, `sidestep completion fish | source`.
-    `kubectl sidestep` needs only kubectl's own completion.
+    `kubectl sidestep` needs only kubectl's own completion, which finds `kubectl_complete-sidestep` on PATH.
     """
     completion = get_completion_class(shell)
     assert completion

@@ -29,7 +29,12 @@ _RECHECK = 1.0
 
 def flags(function: Callable[..., T]) -> Callable[..., T]:
     """Add --watch and --output-watch-events."""
-    watch = click.option("-w", "--watch", is_flag=True, help="After listing, print each row that changes.")
+    watch = click.option(
+        "-w",
+        "--watch",
+        is_flag=True,
+        help="After listing, print each change: a row, or in JSON and YAML a document.",
+    )
     events = click.option(
         "--output-watch-events", is_flag=True, help="With --watch, mark each row ADDED, MODIFIED or DELETED."
     )

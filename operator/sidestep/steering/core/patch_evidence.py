@@ -4,6 +4,9 @@ A webhook never learns what became of a pod, and Sidestep may not create pods th
 So once two patched pods are missing, the next is let through unchanged, as a control. If that one appears,
 the patch is under suspicion, but so is any fault that has just ended. Patched pods must therefore go missing
 again, and a second control must appear. One patched pod that appears clears all suspicion.
+
+Why a bare pod failed cannot be seen. One that fails for another reason can cost a later pod its steering,
+and such failures just before both controls stop steering needlessly. Pods are then admitted unchanged.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""The adapter for LeaderWorkerSet, each of whose replicas is a leader pod and its workers."""
+"""The adapter for LeaderWorkerSet, each of whose replicas is a leader pod and its workers.
+
+The extra groups that `maxSurge` allows in a rollout are not warned of.
+"""
 
 from sidestep.quota.core.adapters.adapter import Adapter, PodSet, by_label, pod_set_parts
 from sidestep.quota.core.defaults import Defaults
