@@ -34,12 +34,17 @@ _CHECKS: dict[str, Check] = {
 }
 
 
-async def examine(site: Site) -> dict[str, Finding]:
-    """Run every check, and return the findings by check name. Checks that do not apply are left out."""
+async def locate(site: Site) -> Site:
+    """Return the site with the namespace that Sidestep's webhooks point to, if they name one."""
     await site.client.groups()  # If the cluster does not answer, fail once here and not in every check.
     with contextlib.suppress(ApiError):  # The `webhooks` check reports this error.
         if home := webhooks.installed_in(await webhooks.configurations(site.client)):
-            site = site._replace(namespace=home)
+            return site._replace(namespace=home)
+    return site
+
+
+async def examine(site: Site) -> dict[str, Finding]:
+    """Run every check, and return the findings by check name. Checks that do not apply are left out."""
     findings = {}
     for name, check in _CHECKS.items():
         try:

@@ -1,0 +1,1 @@
+"""The support bundle that `sidestep doctor --bundle` writes."""
