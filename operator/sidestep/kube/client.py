@@ -1,7 +1,6 @@
 """A small Kubernetes API client that sends and returns plain JSON, and the error that it raises."""
 
 import contextlib
-import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
@@ -20,9 +19,6 @@ PAGE_SIZE = 500
 # A throttled request is sent again this often at most, and waits no longer in all than its timeout.
 _RETRIES = 5
 _LONGEST_RETRY_AFTER = 60
-# One request in this many closes its connection. aiohttp takes idle connections in turn, so under steady
-# traffic none times out, and the pool would stay as large as the largest burst has made it.
-_CLOSE_EVERY = 100
 _METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 
@@ -87,7 +83,6 @@ class Client:
         self.credentials = credentials
         self._session = session
         self._watch_session = watch_session or session
-        self._request_numbers = itertools.count(1)
         self._discovered: TTLCache[str, list[Resource]] = TTLCache(maxsize=256, ttl=30, timer=clock.monotonic)
 
     async def request(
@@ -110,8 +105,6 @@ class Client:
         )
         retries, wait_left = _RETRIES if repeatable else 0, timeout
         limits = aiohttp.ClientTimeout(total=timeout, connect=5)
-        if next(self._request_numbers) % _CLOSE_EVERY == 0:
-            headers = {**(headers or {}), "Connection": "close"}
         while True:
             try:
                 async with self._open(self._session, method, path, body, params, headers, limits) as response:

@@ -6,6 +6,7 @@ import logging
 import os
 import ssl
 import tempfile
+import weakref
 from pathlib import Path
 from ssl import SSLContext
 from typing import Any
@@ -23,6 +24,10 @@ from sidestep.kube.proxy import SocksConnector, is_socks, proxy_error, proxy_for
 from sidestep.model.base.errors import SidestepError
 
 _REFRESH_SECONDS = 60
+# A TLS connection keeps buffers as large as the most that it has carried, and aiohttp takes idle connections
+# in turn. Without a limit on their age, every one of them would stay, and grow to the size of any burst.
+_CONNECTION_SECONDS = 240
+_first_used: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
 
 
 class Credentials:
@@ -111,7 +116,7 @@ class Credentials:
         request.headers.extend(self._impersonation_headers)
         request.server_hostname = self._config.tls_server_name
         assert isinstance(request, _Request)
-        request.tls = self._tls
+        request.tls, request.sent_at = self._tls, self._clock.monotonic()
         try:
             response = await send(request)
         except (aiohttp.ClientHttpProxyError, aiohttp.ClientProxyConnectionError) as error:
@@ -144,6 +149,7 @@ class _Request(aiohttp.ClientRequest):
     """A request whose TLS context is chosen just before it is sent, not when its session is opened."""
 
     tls: SSLContext | None = None
+    sent_at = 0.0
 
     @property
     def ssl(self) -> SSLContext | bool:
@@ -155,9 +161,11 @@ class _Request(aiohttp.ClientRequest):
         return super().connection_key._replace(ssl=self.ssl)
 
     async def send(self, conn: Connection) -> aiohttp.ClientResponse:
-        """Do not reuse a connection after `Connection: close`, even if the answer does not repeat that."""
-        if conn.protocol is not None and self.headers.get("Connection") == "close":
-            conn.protocol.force_close()
+        """Do not reuse an old connection, or one after `Connection: close`, whatever the answer says."""
+        if (protocol := conn.protocol) is not None:
+            age = self.sent_at - _first_used.setdefault(protocol, self.sent_at)
+            if age >= _CONNECTION_SECONDS or self.headers.get("Connection") == "close":
+                protocol.force_close()
         return await super().send(conn)
 
 

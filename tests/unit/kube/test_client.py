@@ -5,6 +5,7 @@ import pytest
 
 from sidestep.kube.client import ApiError, connect
 from sidestep.kube.clock import Clock
+from sidestep.kube.credentials import Credentials
 from sidestep.kube.resources import PODS
 from tests.support.fake_api import fake_api, item, listing, status
 
@@ -76,8 +77,18 @@ def test_the_type_of_a_patch(api, patch, strategic, kind):
     assert api.requests[PODS.path("ml", "a")] == [{"type": f"application/{kind}-patch+json"}]
 
 
-def test_a_connection_that_was_to_close_is_not_used_again_though_a_proxy_keeps_it_alive(api):
+@pytest.mark.parametrize(
+    ("seconds_apart", "headers", "expected"),
+    [(0, {}, [10]), (60, {}, [5, 5]), (0, {"Connection": "close"}, [1] * 10)],
+)
+def test_a_connection_that_is_old_or_was_to_close_is_not_used_again_though_a_proxy_keeps_it_alive(
+    api, seconds_apart, headers, expected
+):
     requests_by_connection = []
+
+    class Stepping(Clock):
+        def monotonic(self):
+            return seconds_apart * sum(map(len, requests_by_connection))
 
     async def proxy(reader, writer):
         requests_by_connection.append(requests := [])
@@ -86,11 +97,14 @@ def test_a_connection_that_was_to_close_is_not_used_again_though_a_proxy_keeps_i
                 requests.append(await reader.readuntil(b"\r\n\r\n"))
                 writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
 
-    async def work(client):
-        async with await asyncio.start_server(proxy, "127.0.0.1") as server:
-            client.credentials.server = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            for _ in range(200):
-                await client.request("GET", "/version")
+    async def work():
+        credentials = Credentials(api.kubeconfig, None, clock=Stepping())
+        await credentials.load()
+        async with await asyncio.start_server(proxy, "127.0.0.1") as server, credentials.session() as session:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/version"
+            for _ in range(10):
+                async with session.get(url, headers=headers) as response:
+                    assert await response.read() == b"{}"
 
-    assert call(api, work) == (None, [])
-    assert list(map(len, requests_by_connection)) == [100, 100]
+    asyncio.run(work())
+    assert list(map(len, requests_by_connection)) == expected
