@@ -1,8 +1,10 @@
 import jsonpatch
+import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidestep.model.pods.exclusions import NO_EXCLUSIONS, without
+from sidestep.model.pods.placement import parse_placement
 from sidestep.model.pods.pod import parse_pod
 from sidestep.steering.core.avoidance import Avoidance
 from sidestep.steering.core.patches import creation_patch, steer
@@ -67,3 +69,11 @@ def test_a_pod_is_left_alone_if_our_annotations_would_make_it_invalid():
     scene.reject("n0")
     body = build.pod("web", {"big": "x" * (256 * 1024 - 10)})
     assert admit(scene, body) == body
+
+
+def test_steered_pods_share_the_placement_that_their_author_wrote():
+    def placement(*avoided):
+        affinity, exclusions = steer(None, NO_EXCLUSIONS, Avoidance(avoided), STORE)
+        return parse_placement({"affinity": affinity}, msgspec.json.encode(exclusions).decode())
+
+    assert placement("plain") is placement("plain", "other") is parse_placement({}, None)

@@ -33,13 +33,21 @@ class Placement(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
 
 def parse_placement(spec: Json, exclusions: str | None) -> Placement:
     host_port = any(p.get("hostPort") for c in spec.get("containers") or () for p in c.get("ports") or ())
-    return _parse(msgspec.json.encode(list(map(spec.get, _FIELDS))), exclusions, host_port)
+    encoded = msgspec.json.encode(list(map(spec.get, _FIELDS)))
+    return _parse(_unsteered(encoded, exclusions) if exclusions else encoded, host_port)
+
+
+@lru_cache(maxsize=256)
+def _unsteered(encoded: bytes, exclusions: str) -> bytes:
+    """Return the fields as their author wrote them. Exclusions keep changing, so few are worth keeping."""
+    labels, affinity, *others = msgspec.json.decode(encoded)
+    return msgspec.json.encode([labels, without(affinity, parse_exclusions(exclusions)) or None, *others])
 
 
 @lru_cache(maxsize=2048)
-def _parse(encoded: bytes, exclusions: str | None, host_port: bool) -> Placement:
+def _parse(encoded: bytes, host_port: bool) -> Placement:
     labels, affinity, tolerations, spreads = msgspec.json.decode(encoded)
-    affinity = without(affinity, parse_exclusions(exclusions))
+    affinity = affinity or {}
     hard = [spread for spread in spreads or () if spread.get("whenUnsatisfiable") == "DoNotSchedule"]
     opaque = ""
     if (affinity.get("podAffinity") or {}).get(REQUIRED):

@@ -217,9 +217,10 @@ def _volumes(spec: Json) -> tuple[tuple[str, ...], tuple[str | None, ...], tuple
     return tuple(claims), tuple(classes), tuple(drivers)
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=256)
 def _program(images: tuple[str, ...]) -> str:
-    return clip(",".join(re.sub(r"(:[^/@:]*)?(@.*)?$", "", image[:512], count=1) for image in images), 128)
+    untagged = (re.sub(r"(:[^/@:]*)?(@.*)?$", "", image[:512], count=1) for image in images)
+    return sys.intern(clip(",".join(untagged), 128))
 
 
 def _images(spec: Json) -> str:
