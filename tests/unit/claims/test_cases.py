@@ -4,12 +4,13 @@ from prometheus_client import REGISTRY
 
 from sidestep.claims.controller import metrics
 from sidestep.claims.controller.cases import Cases
+from sidestep.claims.controller.reconciler import Reconciler
 from sidestep.claims.core.findings import REPAIRABLE, Reason
 from sidestep.kube.resources import Resource
 from sidestep.model.store.outages import LONGEST_RECOVERY, Outages
 from sidestep.model.store.store import Store
 from tests.support.clock import START, FakeClock
-from tests.unit.claims.records import GHOST, claim
+from tests.unit.claims.records import GHOST, claim, pod
 
 
 def stale_reservation():
@@ -68,3 +69,16 @@ def test_every_series_exists_before_its_first_increment():
         ),
     ]
     assert {REGISTRY.get_sample_value(*one) for one in series} == {0}
+
+
+def test_a_deleted_pod_is_remembered_only_while_a_claim_is_reserved_for_it():
+    clock, store, holder = FakeClock(), Store(), pod()
+    source = SimpleNamespace(resource=Resource("resource.k8s.io", "v1", "resourceclaims", "ResourceClaim"))
+    departed = Reconciler(SimpleNamespace(store=store, clock=clock), source)._cases.departed
+    store.pods.put(holder)
+    store.claims.put(claim(holder))
+    store.pods.remove(holder.uid)
+    store.claims.put(claim(holder, GHOST), force=True)
+    assert dict(departed) == {holder.uid: holder}
+    store.claims.put(claim(GHOST), force=True)
+    assert not departed

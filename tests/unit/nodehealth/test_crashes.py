@@ -7,6 +7,7 @@ from sidestep.model.base.modes import Mode
 from sidestep.model.base.record import Ref
 from sidestep.model.pods.event import PodEvent
 from sidestep.model.pods.pod import Pod
+from sidestep.nodehealth.core.crashes import CrashScores
 from sidestep.nodehealth.verdict.quarantine import quarantines_for
 from tests.support.fleet import Fleet
 
@@ -140,3 +141,10 @@ def test_a_short_simulation_blames_no_healthy_node():
     assert tally.lost["rejects all"][0] <= 4
     assert 1 <= tally.lost["has no DNS"][0] <= 8
     assert 1 <= tally.lost["crashes all"][0] <= 30
+
+
+def test_a_node_takes_no_memory_six_hours_after_its_last_failure():
+    scores = CrashScores()
+    for hour, node in [(0, "gone"), (0, "n0"), (5, "n0"), (7, "n1")]:
+        scores.failed(Pod(node=node, program=f"app-{hour}"), hour * 3600, hour * 3600, has_siblings=False)
+    assert {node: len(entries) for node, entries in scores._nodes.items()} == {"n0": 2, "n1": 1}

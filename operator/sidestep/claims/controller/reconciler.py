@@ -87,6 +87,9 @@ class Reconciler:
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         if claim := new or old:
             self._queue_claim(claim.namespace, claim.name)
+        for consumer in old.consumers if old else ():
+            if not self._claims_by_consumer[consumer.uid]:
+                self._cases.departed.pop(consumer.uid, None)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if not (pod := new or old):

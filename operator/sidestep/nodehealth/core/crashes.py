@@ -7,6 +7,7 @@ off. The thresholds are set by `benchmarks/blame.py`, so that chance alone blame
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache
@@ -29,6 +30,12 @@ _OWN_FAULT_NODES = 3
 _GANG_WINDOW, _GANG_SETTLES = 60.0, 5.0
 _FORGET_AFTER = 6 * 3600.0
 _OUTCOMES, _RECENT_OUTCOMES, _NODE_ENTRIES = 100, 10, 64
+
+
+@lru_cache(maxsize=4096)
+def outcome(node: str, *, failed: bool) -> tuple[str, bool]:
+    """Return a pair that programs share, since thousands of them may each keep a hundred."""
+    return node, failed
 
 
 class Blame(NamedTuple):
@@ -76,9 +83,9 @@ class CrashScores:
 
     def __init__(self) -> None:
         self._programs: LRUCache[Program, _History] = LRUCache(5000)
-        # By node, from its first failure on.
-        self._nodes: LRUCache[str, deque[_Entry]] = LRUCache(10_000)
         self._failed_at = 0.0
+        # By node, from its first failure until its last is forgotten. Each failure holds a whole pod.
+        self._nodes: TTLCache[str, deque[_Entry]] = TTLCache(5000, _FORGET_AFTER, lambda: self._failed_at)
         # By controller: when its first pod ended, that pod's node, and its entry.
         self._gangs: TTLCache[str, tuple[float, str, _Entry]] = TTLCache(
             10_000, 10 * _GANG_WINDOW, timer=lambda: self._failed_at
@@ -94,21 +101,22 @@ class CrashScores:
         ):
             return
         history = self._programs.setdefault(program, _History())
-        history.outcomes.append((pod.node, True))
+        history.outcomes.append(outcome(pod.node, failed=True))
         if len(history.streak) < _OWN_FAULT_NODES:
             history.streak.add(pod.node)
         if len(history.streak) >= _OWN_FAULT_NODES:
             history.waiting.clear()
             return
         history.waiting.setdefault(pod.node, entry)
-        self._nodes.setdefault(pod.node, deque(maxlen=_NODE_ENTRIES)).append(entry)
+        entries = self._nodes[pod.node] = self._nodes.get(pod.node) or deque(maxlen=_NODE_ENTRIES)
+        entries.append(entry)
 
     def succeeded(self, pod: Pod, now: float) -> list[Blame]:
         """Take a success, which gives its program's last failures on other nodes their points."""
         program = (pod.namespace, pod.program)
         if (history := self._programs.get(program)) is None:
             history = self._programs[program] = _History()
-        history.outcomes.append((pod.node, False))
+        history.outcomes.append(outcome(pod.node, failed=False))
         history.streak.clear()
         if (entries := self._nodes.get(pod.node)) is not None:
             entries.append(_Entry(program, now))

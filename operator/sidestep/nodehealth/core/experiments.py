@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sidestep.model.crds.nodehealth import CrashingWorkload, Experiment
-from sidestep.nodehealth.core.crashes import Program
+from sidestep.nodehealth.core.crashes import Program, outcome
 
 LASTS = 3600.0
 # An experiment begins after this many failures in a row, or more, until chance is an unlikely cause.
@@ -68,7 +68,7 @@ class Experiments:
             history.in_a_row.pop(node, None)
         count = history.in_a_row[node] = history.in_a_row.pop(node, 0) + 1
         if 2 * count <= _OUTCOMES:  # One node's run must not push out all that is known of the others.
-            history.outcomes.append((node, True))
+            history.outcomes.append(outcome(node, failed=True))
         if len(history.in_a_row) > _MAX_NODES:
             del history.in_a_row[next(iter(history.in_a_row))]
         if node in history.entries:
@@ -90,7 +90,7 @@ class Experiments:
 
     def succeeded(self, program: Program, node: str, now: float) -> list[Update]:
         history = self._history(program, now)
-        history.outcomes.append((node, False))
+        history.outcomes.append(outcome(node, failed=False))
         history.in_a_row.pop(node, None)
         if history.at_fault:
             history.at_fault = any(failed for _, failed in list(history.outcomes)[-_IN_A_ROW:])

@@ -67,13 +67,13 @@ class AdmissionMonitor:
         self._clock = runtime.clock
         # By namespace, and by whether the patch has a release term: a rule may refuse only those that do.
         self._evidence: TTLCache[tuple[str, bool], PatchEvidence] = TTLCache(
-            100_000, _REMEMBER_FOR, self._clock.monotonic
+            20_000, _REMEMBER_FOR, self._clock.monotonic
         )
         self._quotas: TTLCache[str, list[Json]] = TTLCache(1000, 1, self._clock.monotonic)
         self._unstored: dict[str, _Unstored] = {}
         # When each namespace's newest steered pod was created.
         self._steered_at: TTLCache[str, float] = TTLCache(
-            maxsize=100_000, ttl=_PROOF_LASTS, timer=runtime.clock.monotonic
+            maxsize=10_000, ttl=_PROOF_LASTS, timer=runtime.clock.monotonic
         )
         # The eviction whose replacement each namespace waits for.
         self._awaited: dict[str, _Awaited] = {}

@@ -316,7 +316,7 @@ class Storage:
         self._runtime = runtime
         self._cache = detour_cache
         self._just_written: TTLCache[Key, bool] = TTLCache(
-            maxsize=100_000, ttl=COALESCE, timer=runtime.clock.monotonic
+            maxsize=10_000, ttl=COALESCE, timer=runtime.clock.monotonic
         )
 
     async def save(self, detour: Detour) -> bool:
