@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 
 from benchmarks import bodies, sampling
-from benchmarks.rig import Row, cpu_seconds, percentile, rig
+from benchmarks.rig import Row, cpu_seconds, idle_share, percentile, rig
 from sidestep.kube.resources import PODS
 from sidestep.lab.processes import free_port
 from sidestep.model.crds.detour import Detour, NodeRecord, detour_name, dump_detour
@@ -21,26 +21,50 @@ from tests.support.kube import Kube, eventually
 from tests.support.world import HOME, metric, token_of
 
 RATE, SECONDS, RECORDED = 2000, 10, 100
+# At this rate each event is read alone.
+SLOW = 80
 # More pods stay after a replay than a recording ever has, so only its last event gives that count.
 STAY = RECORDED + 1
 
 
-def record(world, name, ready, **spec):
-    """Records the whole lives of a Deployment's pods. Returns how many events that was, and their size."""
-    kube, lines = world.kube, []
+def record(world, name, wanted, **spec):
+    """Returns the events of the first pods of a Deployment that are `wanted`, from its start to its end."""
+    kube, events, uids, gone = world.kube, [], {}, set()
 
     def on_event(kind, pod, at):
-        lines.append(json.dumps({"type": kind, "object": pod}, separators=(",", ":")) + "\n")
+        uid = pod["metadata"]["uid"]
+        events.append({"type": kind, "object": pod})
+        if wanted(pod) and len(uids) < RECORDED:
+            uids[uid] = True
+        if kind == "DELETED":
+            gone.add(uid)
 
     body = build.deployment(name, RECORDED, **spec)
     body["spec"]["template"]["spec"]["containers"] = bodies.pod(0, "")["spec"]["containers"]
     with world.watching(PODS, on_event, world.namespace):
         kube.create(body)
-        eventually(lambda: sum(map(ready, kube.pods(name))) == RECORDED)
+        eventually(lambda: len(uids) == RECORDED)
         kube.patch("Deployment", name, {"spec": {"replicas": 0}})
-        eventually(lambda: sum(line.startswith('{"type":"DELETED"') for line in lines) == RECORDED)
-    (world.lab.processes.folder / name).write_text("".join(lines))
-    return len(lines), sum(map(len, lines)) / len(lines) / 1000
+        eventually(lambda: all(map(failed, kube.pods(name))))
+        kube.call("DELETE", PODS.path(world.namespace))
+        eventually(lambda: gone.issuperset(uids))
+    return [event for event in events if event["object"]["metadata"]["uid"] in uids]
+
+
+def failed(pod):
+    return pod["status"]["phase"] == "Failed"
+
+
+def recordings(world):
+    """Returns the events to replay, by name. The failures are an opted-in workload's, on one node."""
+    routine = record(world, "routine", lambda pod: pod["status"]["phase"] == "Running")
+    gated = record(world, "gated", lambda pod: True, schedulingGates=[{"name": "example.com/queue"}])
+    world.lab.break_node("n0", "reject")
+    rejected = [e for e in record(world, "failed", failed, annotations=build.STEER) if failed(e["object"])]
+    # Each life is spread evenly over the replay, so that every moment has the same share of failures.
+    placed = [(n / len(part), event) for part in (routine, rejected) for n, event in enumerate(part)]
+    mixed = [event for _, event in sorted(placed, key=lambda pair: pair[0])]
+    return {"routine": routine, "gated": gated, "failed": rejected, "mixed": mixed}
 
 
 def add_detour(world, node):
@@ -95,15 +119,11 @@ def run():
     with rig() as world, ThreadPoolExecutor(1) as pool:
         lab, processes = world.lab, world.lab.processes
         world.nodes(10)
-        sizes = {
-            "routine": record(world, "routine", lambda pod: pod["status"]["phase"] == "Running"),
-            "gated": record(
-                world, "gated", lambda pod: True, schedulingGates=[{"name": "example.com/queue"}]
-            ),
-        }
-        both = b"".join((processes.folder / name).read_bytes() for name in sizes)
-        (processes.folder / "mixed").write_bytes(both)
-        sizes["mixed"] = (both.count(b"\n"),)
+        recorded, sizes = recordings(world), {}
+        for name, events in recorded.items():
+            text = "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events)
+            (processes.folder / name).write_text(text)
+            sizes[name] = len(text) / len(events) / 1000
         steered, port = world.add_namespace(build.STEER), free_port()
         world.quarantine("n0")
         world.halt("kube-controller-manager", "kube-scheduler", "kubelets")
@@ -113,18 +133,18 @@ def run():
         operator = world.operator("--watch-timeout=1h", kubeconfig=kubeconfig)
         pid = operator.process.pid
 
-        def send(name):
-            rounds = RATE * SECONDS // sizes[name][0]
-            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=RATE, rounds=rounds, staying=STAY)
+        def send(name, rate):
+            rounds = max(1, rate * SECONDS // len(recorded[name]))
+            sent = Kube(kubeconfig).call("GET", "/replay", name=name, rate=rate, rounds=rounds, staying=STAY)
             return sent["events"], time.monotonic() - sent["seconds"]
 
-        def play(name, meanwhile=lambda going: None):
+        def play(name, meanwhile=lambda going: None, rate=RATE):
             """Returns the number of events, how many the operator took a second, and what `meanwhile` gave.
 
             That runs only while events are sent: polling the metrics afterwards would delay its calls.
             """
             held = metric(operator, "sidestep_store_objects", resource="pods")
-            sending = pool.submit(send, name)
+            sending = pool.submit(send, name, rate)
             result = meanwhile(lambda: not sending.done())
             events, started = sending.result()
             eventually(lambda: metric(operator, "sidestep_store_objects", resource="pods") == held + STAY)
@@ -133,44 +153,49 @@ def run():
         plain = world.python("plain", "benchmarks.plain", "watch", kubeconfig)
         processes.wait_for(lambda: "watching" in processes.log("plain").read_text(), "the watch", "plain")
 
-        def cost(name, title):
+        def cost(name, title, target=None, rate=RATE):
+            idle = idle_share(pid, 2)
             before = cpu_seconds(pid), cpu_seconds(plain.pid)
-            events, _, _ = play(name)
-            ours = (cpu_seconds(pid) - before[0]) / events * 1e6
+            events, held_rate, _ = play(name, rate=rate)
+            ours = ((cpu_seconds(pid) - before[0]) / events - idle / held_rate) * 1e6
             theirs = (cpu_seconds(plain.pid) - before[1]) / events * 1e6
-            target = ("at most 2x", ours <= 2 * theirs) if name == "routine" else ()
-            measured = f"{ours:.0f} us ({ours / theirs:.2f}x)"
             return Row(
-                f"{title}, {sizes[name][1]:.1f} kB", measured, f"a plain watch: {theirs:.0f} us", *target
+                f"{title}, {sizes[name]:.1f} kB",
+                f"{ours:.0f} us ({ours / theirs:.2f}x)",
+                f"a plain watch: {theirs:.0f} us",
+                *((f"at most {target}x", ours <= target * theirs) if target else ()),
             )
 
-        yield cost("routine", "A pod event that needs no decision")
-        yield cost("gated", "  of gated pods during a quarantine, through kopf")
+        yield cost("routine", "CPU for a routine pod event", 1.5)
+        yield cost("gated", "  of a gated pod during a quarantine", 4)
+        yield cost("failed", "  of a failed pod", 4)
+        yield cost("routine", f"  routine, at only {SLOW} a second", rate=SLOW)
+        yield cost("failed", f"  failed, at only {SLOW} a second", rate=SLOW)
         # The rest runs as in a storm, with another workload of the namespace avoiding a node.
         add_detour(world, "n1")
         eventually(lambda: metric(operator, "sidestep_store_objects", resource="detours"))
-        yield cost("routine", "  with no decision, of one workload beside another's Detour")
+        yield cost("routine", "  routine, beside another workload's Detour", 1.5)
         processes.kill("plain")
         # Sampling slows the operator, so it has replays of its own.
-        for name in ("routine", "gated"):
+        for name in ("routine", "failed"):
             title = f"  where the time of {name} pods' events goes"
             yield from play(name, lambda _, title=title: sampling.shares(title, pid, SECONDS))[2]
 
         until = time.monotonic() + SECONDS
         quiet = percentile(review_times(world, steered, lambda: time.monotonic() < until), 0.99)
-        for name, title in (
-            ("routine", "Webhook p99"),
-            ("mixed", f"  with {sizes['gated'][0] / sizes['mixed'][0]:.0%} of them through kopf"),
-            ("gated", "  with all through kopf"),
+        for name, title, target in (
+            ("routine", "Webhook p99", 2),
+            ("mixed", f"  with {len(recorded['failed']) / len(recorded['mixed']):.0%} failures", 2),
+            ("failed", "  with failures only", None),
         ):
             _, rate, times = play(name, lambda going: review_times(world, steered, going))
             busy = percentile(times, 0.99)
+            met = target and busy <= target * quiet and rate >= 0.95 * RATE
             yield Row(
                 f"{title}, at {rate:,.0f} pod events a second",
                 f"{busy:.2f} ms ({busy / quiet:.2f}x)",
                 f"quiet: {quiet:.2f} ms",
-                f"at most 3x, at {RATE:,}",
-                busy <= 3 * quiet and rate >= 0.95 * RATE,
+                *((f"at most {target}x, at {RATE:,}", met) if target else ()),
             )
 
         before = world.failed_open()

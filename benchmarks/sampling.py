@@ -13,7 +13,7 @@ _TRANSPORT = "TLS, HTTP and the loop"
 _STEPS = {
     "parse_pod (": "parsing",
     "sidestep/model/store/table.py": "the Store's indexes and listeners",
-    "sift (": "trimming and decoding",
+    "_store (": "trimming and decoding",
     "iter_chunked (": _TRANSPORT,
     "kopf/": "kopf",
     "asyncio/runners.py": _TRANSPORT,

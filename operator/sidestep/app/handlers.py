@@ -1,9 +1,9 @@
 """The kopf handlers: a change to a pod, a node or a ResourceClaim that may need a decision enters here.
 
-Each passes the event to its Reflector. That updates the Store, whose listeners queue the work that the change
-calls for, so no handler waits for the API. Only `on.event` is used, because kopf's other handlers write to
-the objects that they handle. Pod events that `is_routine` accepts reach the same Reflector without kopf, by
-`runtime/feed.py`. Every other resource is followed by `runtime/informer.py`.
+One call stores all the events that were read together, which wait in `runtime/feed.py`. The Store's listeners
+queue the work that each change calls for, so no handler waits for the API. Only `on.event` is used, because
+kopf's other handlers write to the objects that they handle. Pod events are stored without a call if
+`is_routine` accepts them all. Every other resource is followed by `runtime/informer.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,19 +24,19 @@ Feeds = Mapping[str, Feed]
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
-async def on_pod_event(event: Any, namespace: str | None, param: Feeds, **_: Any) -> None:
-    """Store the pod. Steering then checks it for a failure or a gate, and claims checks its reservations."""
-    _feed(param, namespace).on_event(event["type"], event["object"])
+async def on_pod_event(namespace: str, param: Feeds, **_: Any) -> None:
+    """Store the changed pods. Steering then looks for failures and gates, and claims at reservations."""
+    await param[namespace].store_waiting()
 
 
-async def on_node_event(event: Any, param: Feeds, **_: Any) -> None:
-    """Store the node. Steering then revisits the workloads that avoid it, and capacity counts it anew."""
-    param[""].on_event(event["type"], event["object"])
+async def on_node_event(param: Feeds, **_: Any) -> None:
+    """Store the changed nodes. Steering then revisits workloads that avoid them, and capacity recounts."""
+    await param[""].store_waiting()
 
 
-async def on_resource_claim_event(event: Any, namespace: str | None, param: Feeds, **_: Any) -> None:
-    """Store the ResourceClaim. Claims then checks whether it is reserved for pods that are gone."""
-    _feed(param, namespace).on_event(event["type"], event["object"])
+async def on_resource_claim_event(namespace: str, param: Feeds, **_: Any) -> None:
+    """Store the changed ResourceClaims. Claims then looks for reservations of pods that are gone."""
+    await param[namespace].store_waiting()
 
 
 def is_routine(pod: Json) -> bool:
@@ -83,7 +83,3 @@ def subscribe(registry: kopf.OperatorRegistry, reflectors: Sequence[Reflector]) 
                 handler
             )
     return feeds
-
-
-def _feed(feeds: Feeds, namespace: str | None) -> Feed:
-    return feeds.get("") or feeds[namespace or ""]

@@ -72,7 +72,7 @@ def while_listing() -> None:
 
 async def keep_small(*, clock: Clock = SYSTEM_CLOCK) -> None:
     """Keep returning freed memory to the system. Start this once the Store is complete."""
-    # kopf leaves a cycle with each event, which holds its body. Freezing keeps collecting them cheap.
+    # kopf leaves a cycle with each call of a handler. Freezing keeps collecting them cheap.
     gc.freeze()
     gc.set_threshold(5_000, 10, 10)
     # TLS buffers of 256 KiB come and go between small objects, and glibc keeps the holes until it is asked.

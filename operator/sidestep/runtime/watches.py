@@ -1,6 +1,6 @@
 """Runs all watches: kopf's for the resources that have a kopf handler, and an Informer for each other one.
 
-kopf delivers watch events to its handlers, but its listings are taken from the HTTP session that it is
+kopf calls its handlers for watch events, but its listings are taken from the HTTP session that it is
 given, and it sees them empty. That spares it a task and a memo per object, and only the session shows when
 a listing is complete, what was deleted during a gap, and whether a watch is connected. The session and
 WatchStream also turn the answers on which kopf would stop into ones on which it tries again.
@@ -33,6 +33,7 @@ from sidestep.runtime.manager import (
     HasStore,
     HasSynced,
 )
+from sidestep.runtime.pacing import ReadSpacing
 from sidestep.runtime.reflector import Reflector
 
 log = logging.getLogger(__name__)
@@ -244,7 +245,7 @@ class Watches:
             expired=not resumable,
             on_end=on_end,
             feed=self._feeds[reflector],
-            since=response.url.query.get("resourceVersion", ""),
+            transport=response.connection.transport if response.connection else None,
         )
 
     async def _on_body(self, response: aiohttp.ClientResponse) -> Any:
@@ -297,7 +298,7 @@ class WatchStream:
     """Wraps the body of one of kopf's watches, so that any error in it makes kopf list again and not stop.
 
     With `expired` it makes kopf list again at once. `on_end` is told whether the watch ended in a failure.
-    `feed` takes out the events that kopf need not see, and `since` is the watch's first resourceVersion.
+    `feed` takes the events, and says what kopf gets in their place.
     """
 
     def __init__(
@@ -310,10 +311,10 @@ class WatchStream:
         expired: bool = False,
         on_end: Callable[[bool], None] = lambda failed: None,
         feed: Feed | None = None,
-        since: str = "",
+        transport: asyncio.Transport | None = None,
     ) -> None:
+        self._spacing = ReadSpacing(transport)
         self._feed = feed
-        self._since = since
         self._clock = clock
         self._expired = expired
         self._on_end = on_end
@@ -332,17 +333,18 @@ class WatchStream:
         rest, failed, feed = b"", True, self._feed
         try:
             if feed:
-                yield feed.opening(self._since)
+                feed.on_watch_opened()
             async for chunk in self._content.iter_chunked(size):
                 events, error, rest = _split(rest + chunk)
                 if feed:
-                    async for line in feed.sift(events):
+                    async for line in feed.take(events):
                         yield line
                 else:
                     yield b"\n".join([*events, b""])
                 if error:
                     yield await self._on_error(error)
                     return
+                await self._spacing.after(len(chunk))
             failed = False
         except (aiohttp.ClientError, TimeoutError):
             self._on_end(True)

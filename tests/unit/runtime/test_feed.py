@@ -14,6 +14,7 @@ from sidestep.kube import sources
 from sidestep.kube.client import connect
 from sidestep.model.pods.pod import parse_pod, without_field_managers
 from sidestep.model.store.store import Store
+from sidestep.runtime import feed
 from sidestep.runtime.manager import Runtime
 from sidestep.runtime.options import Options
 from sidestep.runtime.watches import Watches
@@ -39,9 +40,10 @@ def follow(tmp_path, monkeypatch):
     seen = SimpleNamespace(stored=[], handled=[], turns=[])
     handler = handlers.on_pod_event
 
-    async def recording(event, **arguments):
-        seen.handled.append(int(event["object"]["metadata"]["resourceVersion"]))
-        await handler(event=event, **arguments)
+    async def recording(**arguments):
+        before = len(seen.stored)
+        await handler(**arguments)
+        seen.handled.append(seen.stored[before:])
 
     monkeypatch.setattr(handlers, "on_pod_event", recording)
 
@@ -84,11 +86,35 @@ def follow(tmp_path, monkeypatch):
     return play
 
 
-def test_only_a_pod_that_may_need_a_decision_reaches_the_handler(follow):
-    events = [("ADDED", pod("a", 2)), ("MODIFIED", pod("a", 3, "Failed")), ("ADDED", pod("last", 4))]
-    seen = follow(listing(1), stream(*events))
-    assert seen.handled == [3]
-    assert sorted(record.version for record in seen.stored) == [2, 3, 4]
+def test_the_handler_is_called_only_for_a_read_that_may_need_a_decision(follow):
+    reads = [("ADDED", pod("a", 2)), ("MODIFIED", pod("a", 3, "Failed")), ("ADDED", pod("last", 4))]
+    seen = follow(listing(1), *(stream(event, then="end") for event in reads[:2]), stream(reads[2]))
+    assert [[record.version for record in call] for call in seen.handled] == [[3]]
+    assert [record.version for record in seen.stored] == [2, 3, 4]
+    assert seen.since == ["1", "2", "3"]
+
+
+def test_one_call_of_the_handler_stores_many_failures(follow):
+    events = [("ADDED", pod(f"p{number}", number, "Failed")) for number in range(2, 1500)]
+    seen = follow(listing(1), stream(*events, ("ADDED", pod("last", 1500, "Failed"))))
+    assert [record for call in seen.handled for record in call] == seen.stored
+    assert len(seen.handled) < len(seen.stored) / 2
+
+
+def test_events_are_stored_in_order_even_if_kopf_never_calls_the_handler(follow, monkeypatch):
+    async def never(**_):
+        pass
+
+    monkeypatch.setattr(handlers, "on_pod_event", never)
+    monkeypatch.setattr(feed, "_HANDLED_WITHIN", 0.05)
+    failure = stream(("ADDED", pod("a", 2, "Failed")), then="end")
+    seen = follow(listing(1), failure, stream(("ADDED", pod("last", 3))))
+    assert [record.version for record in seen.stored] == [2, 3]
+
+
+def test_a_line_that_is_no_event_is_skipped(follow):
+    seen = follow(listing(1), stream(("ADDED", {"metadata": None}), ("ADDED", 7), ("ADDED", pod("last", 3))))
+    assert [record.name for record in seen.stored] == ["last"]
 
 
 def test_every_state_of_one_name_is_stored_in_order_whichever_way_it_comes(follow):
@@ -118,7 +144,7 @@ def test_a_watch_resumes_after_the_last_event_although_kopf_never_saw_it(follow,
     assert ending == "cut" or newest == 199
 
 
-def test_kopf_forgets_pods_that_ended_as_routine_or_went_during_a_gap(follow):
+def test_kopf_keeps_nothing_for_each_pod(follow):
     def script(count):
         names = [f"p{number}" for number in range(count)]
         failed = [("ADDED", pod(name, 10 + n, "Failed")) for n, name in enumerate(names)]
@@ -126,7 +152,7 @@ def test_kopf_forgets_pods_that_ended_as_routine_or_went_during_a_gap(follow):
         gap = stream(*failed, *deleted, ("ERROR", {"code": 410}))
         return listing(1), gap, listing(200), stream(then="end"), stream(("ADDED", pod("last", 201)))
 
-    without = follow(*script(0)).memos
+    without = follow(*script(1)).memos
     seen = follow(*script(40))
     assert seen.memos == without
     assert seen.since == ["1", "200", "200"]
