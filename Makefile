@@ -1,9 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 3
-IMAGE ?= localhost/sidestep:0.1.0
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+export TAG ?= v$(VERSION)
+export REPOSITORY ?= localhost/sidestep
+IMAGE ?= $(REPOSITORY):$(VERSION)
+DIST ?= dist
+# The first that works: a docker client may have no engine.
+BUILDER ?= $(shell for tool in docker podman buildah; do $$tool info >/dev/null 2>&1 && echo $$tool && break; done)
 
-.PHONY: demo lab test test-unit test-package test-ui test-nodes test-peers bench check-alerts lint generate check-generated image
+.PHONY: demo lab test test-unit test-package test-ui test-nodes test-peers bench check-alerts lint generate check-generated image release-files
 demo: .venv/.lab
 	@$(BIN)/sidestep demo
 
@@ -44,7 +50,10 @@ check-generated: .venv/.dev
 	$(BIN)/python -m scripts.generate --check
 
 image:
-	docker build --tag $(IMAGE) .
+	$(or $(BUILDER),$(error found no docker, podman or buildah whose `info` command works)) build $(BUILD_FLAGS) --tag $(IMAGE) .
+
+release-files: .venv/.dev
+	$(BIN)/python -m scripts.release --tag="$$TAG" --repository="$$REPOSITORY" --source="$$SOURCE" "$(DIST)"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -52,6 +61,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy scripts
 	$(BIN)/lint-imports
+	$(BIN)/python -m scripts.check_workflows
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Sidestep needs Python 3.11 or newer: make PYTHON=...")'

@@ -15,7 +15,11 @@ OWNED = ("manifests/base", "manifests/components")
 
 def derived() -> dict[str, str]:
     """Each file's text, by its path in the repository."""
-    inputs = {"files/crds.yaml": manifests.crds(), "files/dashboard.json": dashboard.render()}
+    inputs = {
+        "Chart.yaml": manifests.chart_metadata(),
+        "files/crds.yaml": manifests.crds(),
+        "files/dashboard.json": dashboard.render(),
+    }
     with tempfile.TemporaryDirectory() as folder:
         chart = Path(shutil.copytree(manifests.CHART, Path(folder, "chart")))
         for name, text in inputs.items():

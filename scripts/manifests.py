@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from scripts import ROOT
+from scripts import ROOT, VERSION
 from sidestep.lab.binaries import conda_binaries
 from sidestep.model.base.names import DEFAULT_NAMESPACE
 from sidestep.model.base.record import Json
@@ -38,11 +38,21 @@ def helm() -> Path:
     return conda_binaries(f"helm-{HELM_VERSION}", [f"kubernetes-helm={HELM_VERSION}"]) / "helm"
 
 
-def render(*values: str, chart: Path = CHART, namespace: str = DEFAULT_NAMESPACE) -> list[tuple[str, Json]]:
-    """Each object, after the name of its template."""
+def chart_metadata() -> str:
+    """Return Chart.yaml with the package's version."""
+    return re.sub(r"(?m)^(version|appVersion): .*", rf"\1: {VERSION}", (CHART / "Chart.yaml").read_text())
+
+
+def template(*values: str, chart: Path = CHART, namespace: str = DEFAULT_NAMESPACE) -> str:
+    """Return the chart's objects and their Namespace as YAML, in an order in which they can be created."""
     flags = [f"--set={value}" for value in ("createNamespace=true", *values)]
     command = [str(helm()), "template", "sidestep", str(chart), f"--namespace={namespace}", *flags]
-    text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def render(*values: str, chart: Path = CHART, namespace: str = DEFAULT_NAMESPACE) -> list[tuple[str, Json]]:
+    """Each object, after the name of its template."""
+    text = template(*values, chart=chart, namespace=namespace)
     parts = re.split(r"^# Source: sidestep/templates/(\S+)$", text, flags=re.MULTILINE)[1:]
     pairs = zip(parts[::2], parts[1::2], strict=True)
     return [(source, body) for source, part in pairs for body in yaml.safe_load_all(part) if body]

@@ -38,7 +38,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: sidestep}
-      annotations: {sidestep.dev/check-image: 'localhost/sidestep:0.1.0'}
+      annotations: {sidestep.dev/check-image: 'localhost/sidestep:0.2.0'}
     spec:
       serviceAccountName: sidestep
       enableServiceLinks: false
@@ -63,7 +63,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
       - name: sidestep
-        image: localhost/sidestep:0.1.0
+        image: localhost/sidestep:0.2.0
         imagePullPolicy: IfNotPresent
         args: [run, --check-image=$(CHECK_IMAGE), --webhook-service=sidestep, --webhook-port=9443, --shutdown-delay=5s]
         env:

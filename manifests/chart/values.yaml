@@ -1,5 +1,5 @@
 image:
-  # No image is published: build one, and name it here. Check pods run it too, so every node must be able to pull it.
+  # A release's chart names that release's image. Check pods run it too, so every node must be able to pull it.
   # They run in Sidestep's namespace, and must reach the cluster's DNS (its Service and its pods), the Service
   # `kubernetes`, and Sidestep's replicas on TCP 8081. See "Network" in docs/install.md.
   repository: localhost/sidestep

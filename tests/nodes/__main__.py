@@ -11,10 +11,10 @@ from tests.nodes.isolation import run_isolated
 from tests.nodes.programs import fetch_programs
 
 try:
-    fetch_programs()
+    programs = fetch_programs()
     with tempfile.TemporaryDirectory(prefix="sidestep-nodes-") as folder:
         # The lab's own clean-up dies with the PID namespace, so its files go where ours will find them.
-        os.environ.update(TEST_IMAGE=str(build_image(Path(folder))), TMPDIR=folder)
+        os.environ.update(TEST_IMAGE=str(build_image(Path(folder), programs)), TMPDIR=folder)
         sys.exit(
             run_isolated([sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent), *sys.argv[1:]])
         )

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from scripts.release import package_chart
 from tests.nodes.real_lab import start_real_lab
 from tests.nodes.workloads import await_replicas, is_ready, only_on
 from tests.support.kube import Kube, eventually
 from tests.support.webhook import answered
-from tests.support.world import HOME, ROOT, WORKLOAD_KINDS, shows_failure
+from tests.support.world import HOME, WORKLOAD_KINDS, shows_failure
 
 
 def pytest_addoption(parser):
@@ -26,13 +27,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """Nodes n1 to n4, and Sidestep installed by Helm with default values. No replica is on n3 or n4."""
+def cluster(tmp_path_factory):
+    """Nodes n1 to n4, and the packaged chart installed with default values. No replica is on n3 or n4."""
+    chart = package_chart(tmp_path_factory.mktemp("chart"))
     with start_real_lab([Path(os.environ["TEST_IMAGE"])]) as lab:
         kube = Kube(lab.kubeconfig)
         try:
             with only_on(kube, "n1", "n2"):
-                lab.helm("install", "sidestep", ROOT / "manifests/chart", "-n", HOME, "--create-namespace")
+                lab.helm("install", "sidestep", chart, "-n", HOME, "--create-namespace")
                 await_replicas(kube)
                 eventually(lambda: [is_ready(p) for p in kube.pods(namespace="kube-system")] == [True, True])
             eventually(lambda: answered(kube))

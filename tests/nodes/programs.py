@@ -14,6 +14,7 @@ _IPTABLES = ["iptables", "libxtables12", "libnftnl11", "libmnl0", "libnetfilter-
 
 @dataclass(frozen=True, kw_only=True)
 class Programs:
+    buildah: Path
     busybox: Path
     cni_plugins: Path
     coredns: Path
@@ -31,6 +32,7 @@ def fetch_programs() -> Programs:
     extensions = next(iptables.glob("usr/lib/*/xtables"))
     path = [runtime / "usr/bin", control_plane_binaries(), os.environ["PATH"], "/usr/sbin", "/sbin"]
     return Programs(
+        buildah=conda_binaries("buildah-1.43.0", ["buildah=1.43.0", "netavark=1.17.2"]) / "buildah",
         busybox=next(runtime.glob("**/bin/busybox")),
         cni_plugins=runtime / "usr/lib/cni",
         coredns=conda_binaries("coredns-1.8.4", ["coredns=1.8.4"]) / "coredns",

@@ -1,8 +1,6 @@
 """The wheel holds the files that are not Python, and no code that only tests use."""
 
 import re
-import subprocess
-import sys
 import zipfile
 
 import pytest
@@ -11,10 +9,8 @@ from tests.support.world import ROOT
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
-    [path] = folder.glob("*.whl")
+def wheel(release):
+    [path] = release.glob("*.whl")
     with zipfile.ZipFile(path) as archive:
         yield archive
 

@@ -33,9 +33,8 @@ def check_deployment(demo):
     assert int(helped[1]) <= 10 < int(without[1]), shown
 
 
-def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-    [wheel] = tmp_path.glob("*.whl")
+def test_the_demo_runs_from_a_wheel_and_from_a_git_url(release, tmp_path):
+    [wheel] = release.glob("*.whl")
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     programs = tmp_path / "venv/bin"
     # Older pips refuse a git URL without a host.

@@ -1,7 +1,6 @@
 import re
 import shutil
 import subprocess
-import tomllib
 
 import pytest
 import yaml
@@ -85,15 +84,8 @@ def test_the_chart_refuses_a_bad_value(value, capfd):
 
 def test_every_chart_value_is_documented():
     values = yaml.safe_load((manifests.CHART / "values.yaml").read_text())
-    page = (ROOT / "docs/install.md").read_text()
+    page = (ROOT / "docs/reference/install.md").read_text()
     assert [name for name in values if f"`{name}" not in page] == []
-
-
-def test_the_chart_has_the_packages_version():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    chart = yaml.safe_load((manifests.CHART / "Chart.yaml").read_text())
-    assert chart["version"] == chart["appVersion"] == version
-    assert f"localhost/sidestep:{version}\n" in (ROOT / "Makefile").read_text()
 
 
 def test_the_check_finds_stale_missing_and_leftover_files(tmp_path):
