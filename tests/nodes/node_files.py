@@ -106,7 +106,9 @@ def _kubelet(number: int, logs: Path) -> Json:
         "localStorageCapacityIsolation": False,
         "evictionHard": {"memory.available": "10Mi"},
         "imageGCHighThresholdPercent": 100,
-        "address": "127.0.0.1",
+        # The API server fetches pods' logs here. Nothing outside the lab's network namespaces can connect.
+        "authentication": {"anonymous": {"enabled": True}},
+        "authorization": {"mode": "AlwaysAllow"},
         "healthzPort": 0,
         "podLogsDir": str(logs),
         "resolvConf": "",

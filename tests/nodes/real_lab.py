@@ -20,6 +20,7 @@ _API_FLAGS = (
     "--bind-address=0.0.0.0",
     f"--advertise-address={CONTROL_PLANE_IP}",
     "--endpoint-reconciler-type=lease",
+    "--kubelet-preferred-address-types=InternalIP",
     "--authorization-mode=Node",
     "--enable-admission-plugins=NodeRestriction",
 )
