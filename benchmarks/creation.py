@@ -14,7 +14,7 @@ from benchmarks import bodies, seed
 from benchmarks.rig import Row, rig
 from sidestep.kube.owners import FRESH
 from sidestep.kube.resources import MUTATING_WEBHOOKS, PODS
-from sidestep.kube.webhooks import NAME_LABEL, STEER_PATH, definitions
+from sidestep.kube.webhooks import NAME_LABEL, RETRY_PATH, STEER_PATH, definitions
 from sidestep.lab.processes import free_port
 from tests.support import build
 from tests.support.kube import eventually
@@ -24,10 +24,11 @@ PODS_EACH, NODES, QUARANTINED = 400, 5000, 50
 
 
 def webhook_seconds(world, operator):
-    """The time in all steering reviews so far, as Sidestep and as the API server have measured it."""
-    pattern = r'^apiserver_admission_webhook_admission_duration_seconds_sum\{name="steer.* (\S+)$'
-    called = sum(map(float, re.findall(pattern, world.kube.text("/metrics"), re.M)))
-    return metric(operator, "sidestep_webhook_duration_seconds_sum", webhook="steer"), called
+    """The time so far in Sidestep's handler, and in the API server's calls to it and to the baseline."""
+    text = world.kube.text("/metrics")
+    pattern = r'^apiserver_admission_webhook_admission_duration_seconds_sum\{name="%s\..* (\S+)$'
+    called = (sum(map(float, re.findall(pattern % name, text, re.M))) for name in ("steer", "same"))
+    return metric(operator, "sidestep_webhook_duration_seconds_sum", webhook="steer"), *called
 
 
 def new_pod(number, namespace, owner, way):
@@ -38,7 +39,10 @@ def new_pod(number, namespace, owner, way):
 
 
 def start_canned_webhook(world, owner):
-    """Has a webhook that decides nothing patch the pods of HOME, by their label `way`."""
+    """Has a webhook that decides nothing patch the pods of HOME.
+
+    Those with the label `way: both` also meet the condition that keeps them from the free retries' webhook.
+    """
     kube, processes, port = world.kube, world.lab.processes, free_port()
 
     def dry_run(namespace, way):
@@ -49,22 +53,21 @@ def start_canned_webhook(world, owner):
     pod = dry_run(kube.namespace, "ours")
     affinity = {"op": "add", "path": "/spec/affinity", "value": pod["spec"]["affinity"]}
     annotations = {"op": "add", "path": "/metadata/annotations", "value": pod["metadata"]["annotations"]}
-    patches = {"same": [affinity, annotations], "least": [affinity]}
-    (processes.folder / "patches.json").write_bytes(msgspec.json.encode(patches))
+    (processes.folder / "patch.json").write_bytes(msgspec.json.encode([affinity, annotations]))
     world.python("canned", "benchmarks.canned", processes.folder, port)
     bundle = base64.b64encode(world.lab.plane.certificate.read_bytes()).decode()
     hooks = [
         {
-            **definitions(HOME)[MUTATING_WEBHOOKS][STEER_PATH],
-            "name": f"{way}.example.com",
+            **definitions(HOME)[MUTATING_WEBHOOKS][path],
+            "name": f"{way}.{path[1:]}.example.com",
             "namespaceSelector": {"matchLabels": {NAME_LABEL: HOME}},
             "objectSelector": {"matchLabels": {"way": way}},
-            "clientConfig": {"url": f"https://127.0.0.1:{port}/{way}", "caBundle": bundle},
+            "clientConfig": {"url": f"https://127.0.0.1:{port}/", "caBundle": bundle},
         }
-        for way in patches
+        for way, path in (("same", STEER_PATH), ("both", STEER_PATH), ("both", RETRY_PATH))
     ]
     kube.create({"kind": "MutatingWebhookConfiguration", "metadata": {"name": "canned"}, "webhooks": hooks})
-    eventually(lambda: all("affinity" in dry_run(HOME, way)["spec"] for way in patches))
+    eventually(lambda: all("affinity" in dry_run(HOME, way)["spec"] for way in ("same", "both")))
 
 
 def measure(world, operator, title, owner, numbers, *, steered):
@@ -72,7 +75,7 @@ def measure(world, operator, title, owner, numbers, *, steered):
     namespaces = {"ours": world.kube.namespace, "none": "kube-system"}
     if steered:
         start_canned_webhook(world, owner)
-        namespaces |= {"same": HOME, "least": HOME}
+        namespaces |= {"same": HOME, "both": HOME}
     times = {way: [] for way in namespaces}
 
     async def create(client):
@@ -89,7 +92,7 @@ def measure(world, operator, title, owner, numbers, *, steered):
     before, started = len(world.calls()), time.monotonic()
     spent = webhook_seconds(world, operator)
     world.run(create)
-    own, called = (
+    own, called, canned = (
         (now - then) / PODS_EACH * 1000
         for now, then in zip(webhook_seconds(world, operator), spent, strict=True)
     )
@@ -100,13 +103,22 @@ def measure(world, operator, title, owner, numbers, *, steered):
     writes = len(made) - len(calls)
     assert metric(operator, "sidestep_webhook_requests_total", webhook="steer") >= numbers.stop
     median = {way: statistics.median(taken) * 1000 for way, taken in times.items()}
-    shown = {way: f"{taken:.2f} ms ({taken / median['none']:.2f}x)" for way, taken in median.items()}
-    met = median["ours"] <= 1.4 * median["none"]
-    yield Row(title, shown["ours"], f"no webhook: {median['none']:.2f} ms", "at most 1.4x", met)
+    baseline, name, most = (
+        (median["same"], "a webhook that decides nothing, with the same patch", 1.1)
+        if steered
+        else (median["none"], "no webhook", 1.4)
+    )
+    shown = {way: f"{taken:.2f} ms ({taken / baseline:.2f}x)" for way, taken in median.items()}
+    met = median["ours"] <= most * baseline
+    yield Row(title, shown["ours"], f"{name}: {baseline:.2f} ms", f"at most {most}x", met)
     if steered:
-        yield Row("  a webhook that decides nothing, with the same patch", "", shown["same"])
-        yield Row("  and with the affinity alone", "", shown["least"])
-    yield Row("  mean time of the call, and in Sidestep's handler", f"{called:.2f} ms, {own:.2f} ms")
+        yield Row("  that webhook, and the match condition for free retries", "", shown["both"])
+        yield Row("  no webhook", "", shown["none"])
+    yield Row(
+        "  mean time of the call, and in Sidestep's handler",
+        f"{called:.2f} ms, {own:.2f} ms",
+        f"the call to that webhook: {canned:.2f} ms" if steered else "",
+    )
     # The owner is read once, and again whenever its cached copy is older than FRESH.
     allowed = refreshes if steered else 1
     met = len(calls) <= allowed and set(calls) <= {("get", "replicasets")}

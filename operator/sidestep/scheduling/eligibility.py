@@ -1,7 +1,7 @@
 """Finds the nodes on which a pod could run if they were empty."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -50,9 +50,13 @@ class Eligible:
             self._known[name] = node is not None and self._is_eligible(node)
         return self._known[name]
 
+    def among(self, names: Iterable[str]) -> set[str]:
+        """Return those of the names that are of eligible nodes."""
+        return {name for name in names if self._known.get(name) or name in self}
+
     def __iter__(self) -> Iterator[str]:
         position = 0
-        while self.count(up_to=position + 1) > position:
+        while position < len(self._found) or self.count(up_to=position + 1) > position:
             yield self._found[position]
             position += 1
 

@@ -22,7 +22,7 @@ from sidestep.steering.core.node_match import label_value
 from sidestep.steering.core.pod_checks import PodChecks
 from sidestep.steering.core.quarantines import (
     covers,
-    domain_of,
+    domains_among,
     eligible_among,
     has_probe_fault,
     nodes_with_devices,
@@ -180,9 +180,10 @@ class _Choice:
     def _collect(self, closed: list[str], records: dict[str, NodeRecord]) -> None:
         """Note the targets that need a term, and that a term may name."""
         store, keeping = self._store, self._keeping
-        domains = [target for target in (*closed, *keeping) if domain_of(target)]
-        # A node of an avoided domain needs no term of its own.
-        closed = [t for t in closed if t not in keeping and (t in domains or not covers(domains, t, store))]
+        closed = [target for target in closed if target not in keeping]
+        if domains := domains_among((*closed, *keeping)):
+            # A node of an avoided domain needs no term of its own.
+            closed = [target for target in closed if target in domains or not covers(domains, target, store)]
         settled = {*keeping, *closed}
         own = [name for name in records if name not in settled and not covers(domains, name, store)]
         unnamed: Collection[str] = ()

@@ -29,9 +29,9 @@ from sidestep.model.store.store import Store
 from sidestep.model.workloads.workload import PodWorkload
 from sidestep.steering.core.avoidance import Avoidance, choose
 from sidestep.steering.core.gates import holds_back
-from sidestep.steering.core.node_match import label_value
+from sidestep.steering.core.node_match import label_value, matches_by_label
 from sidestep.steering.core.pod_checks import PodChecks
-from sidestep.steering.core.quarantines import domain_of
+from sidestep.steering.core.quarantines import domain_of, domains_among
 from sidestep.steering.core.release import release_label
 from sidestep.steering.core.snapshot import Snapshot
 
@@ -40,9 +40,16 @@ _MAX_COPIES = 10
 
 def not_on(nodes: Iterable[str], store: Store) -> tuple[Requirement, ...]:
     """Return node selector requirements that together exclude exactly these nodes and domains."""
+    if not (targets := frozenset(nodes)):
+        return ()
+    # During a quarantine nearly every new pod avoids the same nodes.
+    return store.about_nodes((_not_on, targets, matches_by_label(store)), lambda: _not_on(targets, store))
+
+
+def _not_on(targets: Iterable[str], store: Store) -> tuple[Requirement, ...]:
     values: dict[str, list[str]] = {names.HOSTNAME_LABEL: [], names.NODE_LABEL: []}
     by_name = []
-    for name in sorted(nodes):
+    for name in sorted(targets):
         node = store.nodes.named("", name)
         hostname = node.labels.get(names.HOSTNAME_LABEL) if node else None
         if domain := domain_of(name):
@@ -64,7 +71,7 @@ def steer(
     `present` are the exclusions that it has already. Required terms are only appended to, because the API
     server allows nothing else on a gated pod.
     """
-    new = tuple(name for name in avoidance.required if name not in present.all_required)
+    new = set(avoidance.required).difference(present.all_required)
     required_by, preferred_by = not_on(new, store), not_on((*avoidance.preferred, *avoidance.doubted), store)
     result = without(affinity, msgspec.structs.replace(present, required_by=(), release=""))
     weight, copies, release = MAX_WEIGHT, 1, present.release or avoidance.release
@@ -72,7 +79,7 @@ def steer(
         node_affinity = result["nodeAffinity"] = result.get("nodeAffinity") or {}
         if required_by or release != present.release:
             # Karpenter tries the terms in turn, and drops preferences only for the last one.
-            _require(node_affinity, as_term(required_by), release, release_first=store.karpenter)
+            _require(node_affinity, required_by, release, release_first=store.karpenter)
         if preferred_by:
             own = node_affinity.get(PREFERRED) or []
             weight, copies = _weight(own, store), _copies(own, store) if avoidance.doubted else 1
@@ -97,7 +104,7 @@ def steer(
 
 
 def _nodes_and_domains(targets: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    domains = {target for target in targets if domain_of(target)}
+    domains = set(domains_among(targets))
     return tuple(sorted(set(targets) - domains)), tuple(sorted(domains))
 
 
@@ -125,7 +132,9 @@ def _copies(own_terms: list[Json], store: Store) -> int:
     return 1 if store.karpenter else max(1, min(_MAX_COPIES, 1 + math.ceil(total / MAX_WEIGHT)))
 
 
-def _require(node_affinity: Json, ours: Json, release: str, *, release_first: bool) -> None:
+def _require(
+    node_affinity: Json, ours: tuple[Requirement, ...], release: str, *, release_first: bool
+) -> None:
     """Add our requirements to every required term, since a node needs to match only one term.
 
     With a `release` label, each term also gets a copy that asks for that label instead, unless it has one.
@@ -140,15 +149,16 @@ def _require(node_affinity: Json, ours: Json, release: str, *, release_first: bo
     own = [term for term in extended if not is_release_term(term, release)]
     if release and len(own) == len(extended):
         copies = copy.deepcopy(own)
-        _extend(copies, {"matchExpressions": [release_requirement(release)]})
+        for term in copies:
+            _extend(term, {"matchExpressions": [release_requirement(release)]})
         terms[:] = [*copies, *terms] if release_first else [*terms, *copies]
-    _extend(own, ours)
+    for term in own:
+        _extend(term, as_term(ours))
 
 
-def _extend(terms: list[Json], more: Json) -> None:
-    for term in terms:
-        for where, requirements in more.items():
-            term[where] = [*(term.get(where) or ()), *copy.deepcopy(requirements)]
+def _extend(term: Json, more: Json) -> None:
+    for where, requirements in more.items():
+        term[where] = [*(term.get(where) or ()), *requirements]
 
 
 _MAX_ANNOTATION_BYTES = 256 * 1024

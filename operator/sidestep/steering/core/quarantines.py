@@ -5,7 +5,7 @@ Both are called targets.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -32,6 +32,11 @@ def domain_of(target: str) -> Domain | None:
     """Return the domain that the target names, or None if it names a node."""
     key, is_label, value = target.partition("=")
     return Domain(key, value) if is_label else None
+
+
+def domains_among(targets: Iterable[str]) -> dict[str, Domain]:
+    """Return those of the targets that name a domain, each with that domain."""
+    return {target: domain for target in targets if "=" in target and (domain := domain_of(target))}
 
 
 def may_steer(store: Store) -> bool:
@@ -104,15 +109,9 @@ def nodes_with_devices(found: Iterable[NodeVerdict], store: Store) -> list[str]:
     return list(itertools.islice(offering, _DRIVER_SAMPLE))
 
 
-def eligible_among(targets: Iterable[str], eligible: Eligible) -> set[str]:
+def eligible_among(targets: Collection[str], eligible: Eligible) -> set[str]:
     """Return the eligible nodes that these targets cover."""
-    nodes: set[str] = set()
-    for target in targets:
-        if domain := domain_of(target):
-            nodes |= eligible.within(domain)
-        elif target in eligible:
-            nodes.add(target)
-    return nodes
+    return eligible.among(targets).union(*map(eligible.within, domains_among(targets).values()))
 
 
 def covers(targets: Iterable[str], name: str, store: Store) -> bool:
