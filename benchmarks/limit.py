@@ -1,6 +1,7 @@
 """Kubernetes' own limit of 150,000 pods on 5,000 nodes, and a tenth of it, on the real API server."""
 
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ import time
 from benchmarks import seed
 from benchmarks.rig import Row, cpu_seconds, idle_share, megabytes, rig, stop
 from sidestep.kube.client import PAGE_SIZE
+from sidestep.kube.node_pods import MOST_PODS
 from sidestep.kube.webhooks import TIMEOUT_SECONDS
 from sidestep.lab.cluster import webhook_flag
 from tests.support import build
@@ -15,6 +17,7 @@ from tests.support.kube import eventually
 from tests.support.world import metric
 
 SIZES = ((15_000, 500), (150_000, 5000))
+WORKLOAD, PENDING = "explain group/ci", "explain pod/large"
 REJECTED = {"phase": "Failed", "reason": "OutOfcpu", "message": "Pod was rejected: not enough cpu"}
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
 
@@ -38,6 +41,14 @@ def longest_wait(operator, seconds):
     return max(waits)
 
 
+def seconds_for(world, command):
+    arguments = [*command.split(), *([] if command == "nodes" else ["-n", world.namespace])]
+    started = time.monotonic()
+    result = world.cli(*arguments, kubeconfig=world.lab.operator_kubeconfig)
+    assert result.returncode == 0 and "may not list pods" not in result.stdout, result
+    return time.monotonic() - started
+
+
 def commands(world, operator):
     """Runs the commands about a workload with a pod stuck on a node that it avoids, and a Pending pod."""
     kube, node = world.kube, f"n{seed.FIRST_NODE}"
@@ -52,18 +63,24 @@ def commands(world, operator):
     kube.create(build.pod("large", requests={"cpu": "64"}))
     kube.patch("Pod", "large", {"status": {"conditions": [UNSCHEDULABLE]}}, sub="status")
     stop(operator)  # The commands sign in with its account, whose requests the API server logs.
-    for command in ("status", "nodes", f"explain node/{node}", "explain group/ci", "explain pod/large"):
-        before, started = len(pod_listings(world)), time.monotonic()
-        arguments = [*command.split(), *([] if command == "nodes" else ["-n", world.namespace])]
-        result = world.cli(*arguments, kubeconfig=world.lab.operator_kubeconfig)
-        seconds, urls = time.monotonic() - started, pod_listings(world)[before:]
-        assert result.returncode == 0 and "may not list pods" not in result.stdout, result
+    for command in ("status", "nodes", f"explain node/{node}", WORKLOAD, PENDING):
+        before = len(pod_listings(world))
+        seconds, urls = seconds_for(world, command), pod_listings(world)[before:]
         wide = [url for url in urls if not re.search(r"/namespaces/|nodeName(=|%3D)n", url)]
         assert all(f"limit={PAGE_SIZE}" in url for url in wide), wide
-        listed, allowed = len(wide) * PAGE_SIZE, 10_000 if command.endswith("/large") else 0
+        listed, allowed = len(wide) * PAGE_SIZE, MOST_PODS if command == PENDING else 0
         narrow = f"{len(urls) - len(wide)} listings of one namespace or node"
         measured = f"{listed:,} of all pods, {narrow}; {seconds:.1f} s"
         yield Row(f"  sidestep {command}", measured, "", f"at most {allowed:,} of all", listed <= allowed)
+    rounds = [(seconds_for(world, PENDING), seconds_for(world, WORKLOAD)) for _ in range(5)]
+    pending, workload = map(statistics.median, zip(*rounds, strict=True))
+    yield Row(
+        "  explain of a Pending pod, median",
+        f"{pending:.1f} s ({pending / workload:.2f}x)",
+        f"of a workload: {workload:.1f} s",
+        "at most 2x",
+        pending <= 2 * workload,
+    )
 
 
 def run():
@@ -94,7 +111,7 @@ def run():
             )
             yield Row("  then taking the lead, and idle", f"{leading:.1f} s CPU; {idle:.1%} of a core")
             peak = megabytes(pid, "VmHWM")
-            yield Row("  peak memory", f"{peak:.0f} MB", "", *(("400 MB", peak < 400) if largest else ()))
+            yield Row("  peak memory", f"{peak:.0f} MB", "", *(("300 MB", peak < 300) if largest else ()))
             if largest:
                 target = f"under the webhooks' {TIMEOUT_SECONDS} s", stall < TIMEOUT_SECONDS
                 yield Row("  longest wait for an answer while taking the lead", f"{stall:.2f} s", "", *target)

@@ -4,8 +4,9 @@ A decision asks whether some nodes have room, and whether any pod has a lower pr
 pods of one or two nodes, where the cluster may have 150,000.
 """
 
+import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from sidestep.kube import sources
 from sidestep.kube.client import ApiError, Client
@@ -17,6 +18,9 @@ from sidestep.model.store.store import Store
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 # Past this many nodes, as on a full cluster, one listing is quicker than a request for each.
 _MAX_NODES = 200
+# The pods of this many nodes show whether that listing would be far too long.
+_SAMPLE_NODES = 20
+_READS_AT_ONCE = 10
 # Two or three seconds of listing.
 MOST_PODS = 10_000
 _PRIORITY_CLASSES = Resource("scheduling.k8s.io", "v1", "priorityclasses", "PriorityClass", namespaced=False)
@@ -38,7 +42,7 @@ class ReadTrackingStore(Store):
         self.nodes_read: set[str] = set()
         self.priority_asked = False
         self.has_all_pods = False
-        # Whether a listing has stopped at `most_pods`, and whether nodes were left unread because of it.
+        # Whether the cluster has more than `most_pods`, and whether nodes were left unread because of it.
         self.too_many_pods = False
         self.sampled = False
 
@@ -78,18 +82,39 @@ async def read_room(
             if not found_lower() and await _may_be_lower(client, max(priorities)):
                 await _read_all(client, store, found_lower)
         elif len(store.nodes_asked) > _MAX_NODES and not store.sampled:
+            # Twice the limit, since it is only an estimate.
+            store.too_many_pods = store.too_many_pods or await _estimate(client, store) > 2 * store.most_pods
             await _read_all(client, store, lambda: False)
             store.sampled = store.too_many_pods
         elif unread := set(itertools.islice(store.nodes_asked, _MAX_NODES)) - store.nodes_read:
-            for node in unread:
-                # Only the API server's cache has an index by node. etcd would be read whole for each.
-                async for page in client.pages(
-                    PODS, fields=f"spec.nodeName={node},{_UNFINISHED}", cached=True
-                ):
-                    _put(page, store)
-            store.nodes_read |= unread
+            await _read_nodes(client, store, unread)
         else:
             return
+
+
+async def _estimate(client: Client, store: ReadTrackingStore) -> float:
+    """Estimate the number of the cluster's unfinished pods, by reading those of some evenly spread nodes."""
+    nodes = sorted(node.name for node in store.nodes)
+    if not (sample := nodes[:: max(1, len(nodes) // _SAMPLE_NODES)]):
+        return 0
+    await _read_nodes(client, store, sample)
+    return sum(len(store.pods_on_node[node]) for node in sample) * len(nodes) / len(sample)
+
+
+async def _read_nodes(client: Client, store: ReadTrackingStore, nodes: Collection[str]) -> None:
+    """Read the pods of those nodes that have not been read, a few nodes at a time."""
+    unread = iter(set(nodes) - store.nodes_read)
+
+    async def read() -> None:
+        for node in unread:
+            # Only the API server's cache has an index by node. etcd would be read whole for each.
+            async for page in client.pages(PODS, fields=f"spec.nodeName={node},{_UNFINISHED}", cached=True):
+                _put(page, store)
+            store.nodes_read.add(node)
+
+    for error in await asyncio.gather(*(read() for _ in range(_READS_AT_ONCE)), return_exceptions=True):
+        if error:
+            raise error
 
 
 async def _read_all(client: Client, store: ReadTrackingStore, enough: Callable[[], bool]) -> None:

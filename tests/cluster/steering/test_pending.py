@@ -136,7 +136,8 @@ def test_on_a_large_full_cluster_only_some_pods_are_read_and_the_answer_says_so(
     eventually(lambda: "0/5" in scheduler_says(kube, "train"))
     small_limits = (
         "from sidestep.kube import client, node_pods\n"
-        "client.PAGE_SIZE, node_pods.MOST_PODS, node_pods._MAX_NODES = 1, 2, 2"
+        "client.PAGE_SIZE, node_pods.MOST_PODS, node_pods._MAX_NODES = 1, 2, 2\n"
+        "node_pods._SAMPLE_NODES = 1"
     )
 
     def explain(*flags):

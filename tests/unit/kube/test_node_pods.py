@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from sidestep.kube.node_pods import ReadTrackingStore, read_room
+from sidestep.model.cluster.node import Node
 
 
 class Listings:
@@ -50,6 +51,21 @@ def test_pods_are_searched_for_a_lower_priority_only_if_a_class_allows_one(
     client, store = Listings(running, classes), ReadTrackingStore()
     asyncio.run(read_room(client, store, [priority], lambda: store.lowest_priority))
     assert (store.lowest_priority, client.sent) == (lowest, sent)
+
+
+@pytest.mark.parametrize(
+    ("most_pods", "sent", "nodes_known"),
+    [(1000, 20 + 1000, 1000), (600, 20 + 600 + 196, 216), (400, 20 + 196, 216)],
+)
+def test_a_listing_is_not_begun_where_a_sample_of_nodes_shows_far_too_many_pods(most_pods, sent, nodes_known):
+    client, store = Listings([0] * 1000), ReadTrackingStore(most_pods=most_pods)
+    names = sorted(f"n{number}" for number in range(1000))
+    for name in names:
+        store.nodes.put(Node(name=name, uid=name))
+    asyncio.run(read_room(client, store, [], lambda: [store.held_on(name) for name in names]))
+    assert client.sent == sent
+    assert sum(not store.left_unread(name) for name in names) == nodes_known
+    assert store.too_many_pods == (most_pods < 1000)
 
 
 def test_a_search_for_a_lower_priority_stops_at_the_limit():

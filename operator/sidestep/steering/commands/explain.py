@@ -1,5 +1,7 @@
 """`sidestep explain`: repeats the operator's decision for one object, and prints the reasons."""
 
+import gc
+
 import click
 
 from sidestep.cli import completion, options
@@ -51,6 +53,8 @@ async def command(
 
     For example: pod/web-0, deploy/web, cronjob/backup, group/ci, airflow/sales/load or node/worker-3.
     """
+    # Listings make millions of objects and no cycles. Looking for those would take a quarter of the time.
+    gc.set_threshold(100_000)
     namespace = options.scope(client, namespace)
     ref = await find_target(client, target, namespace)
     reader = WorkloadReader(client, namespace, all_pods=all_pods)

@@ -28,6 +28,7 @@ from sidestep.steering.reader import WorkloadReader
 
 LIMIT_RANGES = Resource("", "v1", "limitranges", "LimitRange")
 _CSI_DRIVERS = Resource("storage.k8s.io", "v1", "csidrivers", "CSIDriver", namespaced=False)
+_UNREAD_ANTI_AFFINITY = "the anti-affinity of the pods that were not read"
 _KINDS: dict[str, type[Record]] = {
     "nodes": Node,
     "pods": Pod,
@@ -92,9 +93,12 @@ class _PendingReader:
             and not found.waits
             and (not said or "existing pods anti" in said)
         ):
-            if not await self._read_all_anti_affinity():
-                details.unchecked.append("the anti-affinity of the pods that were not read")
-            found = judge()
+            if self._reader.too_many_pods:
+                found = found._replace(unchecked=(_UNREAD_ANTI_AFFINITY, *found.unchecked))
+            else:
+                if not await self._read_all_anti_affinity():
+                    details.unchecked.append(_UNREAD_ANTI_AFFINITY)
+                found = judge()
         found = found._replace(scheduler_message=said)
         return await self._with_notes(pod, body, found) if body else found
 
