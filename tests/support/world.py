@@ -160,13 +160,13 @@ class World:
         self._await([operator], webhook)
         return operator
 
-    def replicas(self, *flags, count=2):
+    def replicas(self, *flags, count=2, **options):
         """Starts replicas together behind one webhook URL. Returns them with the leader first."""
         self.allow_webhooks()
         ports = [free_port() for _ in range(count)]
         self.service = self.balancer(*ports)
         url = f"--webhook-url=https://127.0.0.1:{self.service.port}"
-        operators = [self.spawn(url, f"--webhook-port={port}", *flags) for port in ports]
+        operators = [self.spawn(url, f"--webhook-port={port}", *flags, **options) for port in ports]
         self._await(operators, webhook=True)
         return sorted(operators, key=lambda operator: -metric(operator, "sidestep_leader"))
 
