@@ -54,25 +54,38 @@ def test_each_flag_is_under_its_command_or_among_the_shared_ones():
     assert page.count("- `--kubeconfig") == 1
 
 
-def unknown_words(text):
-    """The commands and flags in the text's `sidestep ...` lines that the command line does not have."""
-    for line in re.findall(r"(?m)(?:^|^\$ |`)sidestep ([a-z][^`\n]*)", text):
-        name, *words = shlex.split(line, comments=True)
-        command = sidestep.get_command(click.Context(sidestep), name)
-        if command is None:
-            yield name
-            continue
-        if isinstance(command, click.Group) and words:
-            command = command.get_command(click.Context(command), words[0]) or command
-        flags = {flag for param in command.params for flag in (*param.opts, *param.secondary_opts)}
-        yield from (word for word in words if re.match(r"--?\w", word) and word.split("=")[0] not in flags)
+def refused_commands(text):
+    """What the real parser says against the text's `sidestep ...` lines. Nothing is run.
+
+    Inside a sentence, a command may be named without its arguments.
+    """
+    for start, line in re.findall(r"(?m)(^|^\$ |`)sidestep ([a-z][^`\n]*)", text):
+        words, command, context = shlex.split(line, comments=True), sidestep, click.Context(sidestep)
+        try:
+            while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+                _, command, words = command.resolve_command(context, words)
+            command.make_context(line, [word for word in words if word != "--help"]).close()
+        except click.UsageError as error:
+            if not (start == "`" and isinstance(error, click.MissingParameter)):
+                yield f"{line}: {error.format_message()}"
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
-def test_a_page_shows_only_commands_and_flags_that_exist(page):
-    assert list(unknown_words(page.read_text())) == []
+def test_the_parser_takes_every_command_that_a_page_shows(page):
+    assert list(refused_commands(page.read_text())) == []
 
 
-def test_an_unknown_command_or_flag_is_found():
-    text = "$ sidestep nodes -w --gone\nRun `sidestep mend n0`, or `sidestep lab mend --zone a`."
-    assert list(unknown_words(text)) == ["--gone", "mend"]
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("$ sidestep nodes -w --gone", "No such option"),
+        ("Run `sidestep mend n0`.", "No such command"),
+        ("sidestep lab break n0 --fault rust  # a comment", "'rust' is not one of"),
+        ("$ sidestep pause --for soon", "soon"),
+        ("$ sidestep explain", "Missing argument"),
+        ("Run `sidestep resume now`, or `sidestep explain`.", "unexpected extra argument"),
+    ],
+)
+def test_a_wrong_command_is_found(text, error):
+    (found,) = refused_commands(text)
+    assert error in found.partition(": ")[2]
