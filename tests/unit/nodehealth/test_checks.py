@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 
 import pytest
 
@@ -12,7 +13,7 @@ from sidestep.model.pods.containers import Trouble
 from sidestep.nodehealth.core.accusations import Accusation
 from sidestep.nodehealth.core.check_pods import summary
 from sidestep.nodehealth.core.probes import Outcome
-from tests.support.fleet import CHECK_FAILS, FAILED, GPU, PASSED, ZONE, Fleet
+from tests.support.fleet import CHECK_FAILS, FAILED, GPU, PASSED, START, ZONE, Fleet
 
 NETWORK = ("peer", "service", "dns")
 TIMES_OUT = {**CHECK_FAILS, "timedOut": True}
@@ -469,8 +470,23 @@ def test_a_node_that_rejects_three_pods_in_ten_costs_at_most_ten_of_a_hundred():
     assert min(lost) > 0 and max(lost) <= 10, lost
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_where_every_node_rejects_one_pod_in_ten_none_is_blamed(seed):
-    fleet = Flaky(seed, {f"n{number}": 0.1 for number in range(6)})
-    assert fleet.send(300, lambda number: f"n{number % 6}")
+def test_a_node_that_rejects_three_pods_in_ten_is_convicted_within_ten_seconds_as_a_rule():
+    fleets = [Flaky(seed, {"n0": 0.3}) for seed in range(20)]
+    for fleet in fleets:
+        fleet.send(60, lambda number: "n0")
+    assert statistics.median(fleet.status("n0").incidents[-1].since for fleet in fleets) < START + 10
+
+
+@pytest.mark.parametrize(("rate", "seeds"), [(0.1, range(30, 40)), (0.3, range(40)), (0.5, range(20, 30))])
+def test_where_every_node_rejects_pods_at_random_none_is_blamed(rate, seeds):
+    for seed in seeds:
+        fleet = Flaky(seed, {f"n{number}": rate for number in range(6)})
+        assert fleet.send(60, lambda number: f"n{number % 6}")
+        assert ever_quarantined(fleet) == [], seed
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.3])
+def test_nor_is_one_blamed_as_that_goes_on(rate):
+    fleet = Flaky(1, {f"n{number}": rate for number in range(6)})
+    assert fleet.send(1200, lambda number: f"n{number % 6}")
     assert ever_quarantined(fleet) == []

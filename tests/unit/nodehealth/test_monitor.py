@@ -25,7 +25,7 @@ def with_bad_node(nodes=6, probe=BUILT_IN, **options):
     fleet = Fleet(nodes, **options)
     fleet.break_node("n0", probe)
     fleet.reject("n0", **(WITH_GPU if probe == GPU_PROBE else {}))
-    fleet.run(1.5)
+    fleet.run(1.7)
     return fleet
 
 
@@ -35,9 +35,16 @@ def gaps(times):
 
 @pytest.mark.parametrize(
     ("results", "blamed"),
-    [("FFF", True), ("FP" * 40, True), ("FPFPF", False), ("PFFF", False), ("FF", False), ("FPPPPFF", False)],
+    [
+        ("FFFFF", True),
+        ("FP" * 40, True),
+        ("FPFPF", False),
+        ("PFFFFF", False),
+        ("FFFF", False),
+        ("FPPPPFF", False),
+    ],
 )
-def test_three_failures_in_a_row_or_every_other_for_long_quarantine(results, blamed):
+def test_five_failures_in_a_row_or_every_other_for_long_quarantine(results, blamed):
     fleet = Fleet()
     fleet.answers["n0", BUILT_IN] = [FAILED if result == "F" else PASSED for result in results]
     fleet.reject("n0")
@@ -219,7 +226,7 @@ def test_where_only_the_device_probe_fails_the_scope_is_that_device_until_all_fa
 
 def test_a_device_probe_that_competes_with_users_pods_for_the_device_keeps_its_results():
     fleet = Fleet()
-    fleet.answers["n0", GPU_PROBE] = [FAILED, NO_ROOM, NO_ROOM, FAILED, NO_ROOM, FAILED]
+    fleet.answers["n0", GPU_PROBE] = [FAILED, NO_ROOM, NO_ROOM, FAILED, NO_ROOM, *[FAILED] * 3]
     fleet.reject("n0", **WITH_GPU)
     fleet.run(2)
     assert fleet.quarantined == ["n0"]
@@ -376,6 +383,46 @@ def test_a_fault_that_every_node_has_now_and_then_is_not_pinned_on_some(rate):
         fleet.reject(f"n{rng.randrange(50)}")
         fleet.run(1)
     assert not any(record.status.incidents for record in fleet.store.node_health)
+
+
+def control_passes(fleet, bad):
+    """Breaks a node, and returns how often each of its two controls has passed by its conviction."""
+    fleet.break_node(bad)
+    fleet.reject(bad)
+    fleet.probes.clear()
+    fleet.run(4)
+    assert bad in fleet.quarantined
+    return sum(request.control for request, _, _ in fleet.probes) / 2
+
+
+@pytest.mark.parametrize(
+    ("failures", "ago", "passes"), [(0, 5, 3), (1, 5, 6), (2, 5, 9), (5, 5, 12), (5, 1900, 3)]
+)
+def test_controls_must_pass_more_often_for_each_recent_failure_on_a_sound_node(failures, ago, passes):
+    fleet = Fleet(8)
+    for name in [f"n{number + 1}" for number in range(failures)]:
+        fleet.answers[name, BUILT_IN] = [FAILED]
+        fleet.reject(name)
+        fleet.run(3)
+    fleet.run(ago)
+    assert control_passes(fleet, "n0") == passes
+
+
+def test_a_tenant_that_fails_pods_everywhere_only_doubles_the_passes():
+    fleet = Fleet(8)
+    for number in range(40):
+        fleet.reject(f"n{1 + number % 7}")
+    fleet.run(3)
+    assert control_passes(fleet, "n0") == 6
+
+
+@pytest.mark.parametrize("mended", [False, True])
+def test_the_failures_of_one_bad_node_do_not_delay_the_conviction_of_the_next(mended):
+    fleet = with_bad_node(10)
+    if mended:
+        fleet.mend("n0")
+    fleet.run(60)
+    assert (fleet.quarantined, control_passes(fleet, "n1")) == ([] if mended else ["n0"], 3)
 
 
 @pytest.mark.parametrize(

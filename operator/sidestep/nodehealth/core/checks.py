@@ -12,7 +12,7 @@ FIRST_RECHECK = 10.0
 # A quarantine lapses when no probe could run for this long.
 LAPSE_AFTER = 1800.0
 IDLE_NODE_WAIT = 3600.0
-_WINDOW, _FAILURES, _FAILURES_IN_A_ROW = 6, 3, 8
+_WINDOW, _FAILURES = 6, 3
 # For a node that may fail only now and then: the failures that convict it, and the passes in a row that
 # clear or release it, or make a control. One that fails three pods in ten gets those once in 5,000 tries.
 _SCATTERED_FAILURES, MANY_PASSES, _MOST_RESULTS = 5, 24, 80
@@ -71,11 +71,6 @@ class Check:
         window = self.results[-_WINDOW:]
         scattered = self.thorough and self.results[-MANY_PASSES:].count(Result.FAILED) >= _SCATTERED_FAILURES
         return window[-1:] == [Result.FAILED] and (window.count(Result.FAILED) >= _FAILURES or scattered)
-
-    @property
-    def failed_throughout(self) -> bool:
-        """Check for more failures in a row than a fault that every node has now and then would give."""
-        return self.results[-_FAILURES_IN_A_ROW:] == [Result.FAILED] * _FAILURES_IN_A_ROW
 
     @property
     def passed(self) -> bool:

@@ -14,18 +14,16 @@ from sidestep.model.crds.nodehealth import BUILT_IN, POD_NETWORK, Reason, Result
 from sidestep.model.store.store import Store
 from sidestep.nodehealth.core.checks import MANY_PASSES
 from sidestep.nodehealth.core.probes import OS_LABEL, Outcome, Probe
+from sidestep.nodehealth.core.recent_results import MOST_FAILURES, RecentResults
 from sidestep.nodehealth.core.starts import RecentStarts
 from sidestep.nodehealth.core.targets import Pool, could_run, pool_of, why_not_probed
 
 NEEDED = 2
 MAX_TRIES = 6
 _MAX_LOGGED = 10_000
-# Where every node fails now and then, a few passes are luck. So each control must pass this often in a row
-# once another control has failed, and while several nodes have lately both passed and failed within seconds.
-_PASSES_AFTER_A_FAILURE, _PASSES_WHILE_FLAPPING = 3, 8
-# A check also depends on other nodes, such as those of the DNS pods, so it often fails on all now and then.
-_PASSES_OF_A_CHECK = 3
-_FLAP_WITHIN, _FLAPS_COUNT_FOR, _FLAPPING_NODES = 4.0, 1800.0, 2
+# Where every node fails now and then, a pass or two is luck. With this many in a row on each control, and as
+# many failures on the suspect, luck convicts about one in 1,000 of the nodes that fail their first probe.
+_FEW_PASSES = 3
 # Controls are chosen among this many nodes, so that a choice costs no more in a large cluster.
 _CANDIDATES = 100
 _NODES_PER_SECOND_KEPT = 500
@@ -73,22 +71,28 @@ class Controls(NamedTuple):
     # The nodes to try next.
     wanted: tuple[Node, ...] = ()
     failed: tuple[str, ...] = ()
+    # While they have yet to pass often enough, how often they have so far.
+    passes_so_far: int = 0
 
 
 class ProbeLog:
-    """The probes that are running, and each node's last result of each kind. All checks share controls."""
+    """The probes that are running, and each node's last result of each kind. All checks share controls.
 
-    def __init__(self, store: Store) -> None:
+    `known_bad` says which nodes are no use as controls.
+    """
+
+    def __init__(self, store: Store, known_bad: Callable[[Node], bool]) -> None:
         # By node name.
         self.running: dict[str, Request] = {}
         self.starts = RecentStarts(store)
+        self.recent = RecentResults()
         # The time of the Monitor's present step.
         self.now = 0.0
         self._store = store
+        self._known_bad = known_bad
         self._answers: LRUCache[Hashable, tuple[float, object]] = LRUCache(32)
         self._attempts: LRUCache[str, dict[str, Attempt]] = LRUCache(256)
-        # These two are by probe, and hold only the newest few nodes.
-        self._flaps: LRUCache[str, dict[str, float]] = LRUCache(256)
+        # By probe, the newest two nodes.
         self._pod_starts: LRUCache[str, dict[str, float]] = LRUCache(256)
         # By check and pool: whether it has ever passed there, and whether it now fails on controls too.
         self._has_passed: LRUCache[tuple[str, Pool], bool] = LRUCache(_MAX_LOGGED)
@@ -111,11 +115,11 @@ class ProbeLog:
         last = attempts.pop(name, None)
         passes = (*(last.passes if last else ()), request.started_at) if result is Result.PASSED else ()
         scope = self._scope_of(request, outcome, now)
-        attempts[name] = Attempt(request, outcome, scope, now, passes[-MANY_PASSES:])
-        at_once = last is not None and request.started_at - last.ended_at <= _FLAP_WITHIN
-        if last and at_once and {last.result, result} == {Result.PASSED, Result.FAILED}:
-            others = [item for item in self._flaps.get(request.probe.name, {}).items() if item[0] != name]
-            self._flaps[request.probe.name] = dict(others[-_FLAPPING_NODES:]) | {name: now}
+        attempts[name] = Attempt(request, outcome, scope, now, passes[-MANY_PASSES * (1 + MOST_FAILURES) :])
+        if self._known_bad(request.node):
+            self.recent.forget(request.probe, request.node)
+        elif result is not Result.INCONCLUSIVE:
+            self.recent.add(request.probe, request.node, now, failed=not passes, control=request.control)
         if len(attempts) > _MAX_LOGGED:
             del attempts[next(iter(attempts))]
         return attempts[name]
@@ -154,7 +158,6 @@ class ProbeLog:
         since: float,
         *,
         inside: Callable[[Node], bool],
-        known_bad: Callable[[Node], bool],
         pods_since: float,
         intermittent: bool = False,
     ) -> Controls:
@@ -166,7 +169,7 @@ class ProbeLog:
         if probe.check:
             key = self._key(probe, suspect)
             own = self._pools(probe).get(key[1], [])
-            if any(not inside(node) and not known_bad(node) for node in own):
+            if any(not inside(node) and not self._known_bad(node) for node in own):
                 nodes, pool = own, key[1]
             elif key not in self._has_passed:
                 self._fails_everywhere[key] = True
@@ -176,7 +179,7 @@ class ProbeLog:
             alike = pool is None or pool_of(node, probe, self._store) == pool
             return alike and node.labels.get(OS_LABEL) == suspect.labels.get(OS_LABEL) and not inside(node)
 
-        found = self._weigh(probe, suspect, since, nodes, comparable, known_bad, intermittent=intermittent)
+        found = self._weigh(probe, suspect, since, nodes, comparable, intermittent=intermittent)
         # Users' pods show that a device can be had elsewhere, but not that a check can pass on it.
         if found.refusal is Reason.NO_CONTROLS and (
             not probe.check or self._key(probe, suspect) in self._has_passed
@@ -193,7 +196,6 @@ class ProbeLog:
         since: float,
         nodes: list[Node],
         comparable: Callable[[Node], bool],
-        known_bad: Callable[[Node], bool],
         *,
         intermittent: bool,
     ) -> Controls:
@@ -202,14 +204,14 @@ class ProbeLog:
         failed = tuple(a.request.node.name for a in tried if a.result is Result.FAILED)
         if failed and intermittent:
             return Controls(refusal=Reason.CONTROLS_FAILED, failed=failed)
-        in_a_row = MANY_PASSES if intermittent else self._passes_needed(probe, suspect, since, bool(failed))
+        in_a_row = self._passes_needed(probe, comparable, intermittent=intermittent)
 
         def missing(attempt: Attempt) -> int:
             return max(0, in_a_row - sum(began >= since for began in attempt.passes))
 
         passes = sorted((a for a in attempts if a.result is Result.PASSED), key=missing)[:NEEDED]
         if unfinished := [a.request.node for a in passes if missing(a)]:
-            return Controls(wanted=tuple(unfinished))
+            return Controls(wanted=tuple(unfinished), passes_so_far=in_a_row - missing(passes[-1]))
         passed = Controls(
             tuple(a.request.node.name for a in passes),
             max((a.ended_at for a in passes), default=0.0),
@@ -238,7 +240,7 @@ class ProbeLog:
             for node in current
             if node.name not in taken
             and comparable(node)
-            and not known_bad(node)
+            and not self._known_bad(node)
             and not why_not_probed(node, self._store)
         )
         fresh = list(itertools.islice(candidates, _CANDIDATES))
@@ -253,20 +255,15 @@ class ProbeLog:
             return passed
         return Controls(refusal=Reason.NO_CONTROLS)
 
-    def others_flap(self, probe: Probe, suspect: Node, at: float) -> bool:
-        """Check whether several other nodes have lately both passed and failed the probe within seconds."""
-        flaps = self._flaps.get(probe.name, {}).items()
-        return (
-            sum(name != suspect.name and when > at - _FLAPS_COUNT_FOR for name, when in flaps)
-            >= _FLAPPING_NODES
+    def _passes_needed(self, probe: Probe, comparable: Callable[[Node], bool], *, intermittent: bool) -> int:
+        """Return how often a control must pass in a row: as often again for each recent failure elsewhere."""
+        failures = self.recent.failures(
+            probe,
+            self.now,
+            on=lambda node: comparable(node) and not self._known_bad(node),
+            passes_again=lambda node: bool((last := self.last(probe, node.name)) and last.passes),
         )
-
-    def _passes_needed(self, probe: Probe, suspect: Node, since: float, one_failed: bool) -> int:
-        if self.others_flap(probe, suspect, since) or (probe.check and one_failed):
-            return _PASSES_WHILE_FLAPPING
-        if probe.check:
-            return _PASSES_OF_A_CHECK
-        return _PASSES_AFTER_A_FAILURE if one_failed else 1
+        return (MANY_PASSES if intermittent else _FEW_PASSES) * (1 + failures)
 
     def _pools(self, probe: Probe) -> dict[Pool, list[Node]]:
         def work_out() -> dict[Pool, list[Node]]:

@@ -124,7 +124,6 @@ class DomainChecks:
                 suspect,
                 sampling.since,
                 inside=lambda node: node.labels.get(domain.key) == domain.value,
-                known_bad=self._known_bad,
                 pods_since=sampling.since,
             )
         # Nodes whose devices are all in use cannot be probed, and are the likeliest to be healthy.

@@ -105,8 +105,8 @@ class Monitor:
         self._store = store
         self._lost = LostPods(store, owners_of)
         self._rechecking: set[str] = set()
-        self._log = ProbeLog(store)
-        self._nodes = NodeChecks(store, self._log, self._known_bad)
+        self._log = ProbeLog(store, self._known_bad)
+        self._nodes = NodeChecks(store, self._log)
         self._domains = DomainChecks(store, self._log, self._known_bad)
         self._checks = CheckRounds(store, self._log, self._nodes, self.cases, self._open_case)
         self.routine = RoutineProbes(store, self._log, self.cases, now)
@@ -168,6 +168,8 @@ class Monitor:
             if lost_if:
                 alike = accusation.by_node_fault and accusation.reason not in _NOT_MET_BY_A_PROBE
                 case.note_accuser(Accuser(pod, now, lost_if, alike))
+                if alike:
+                    self._log.recent.pod_failed(node, now)
         if pod.host_network and accusation.by_node_fault:  # A fault of the pod network may have spread.
             for other in self._cases_on(node):
                 self._nodes.recheck_now(other, lambda fault: fault.scope.pod_network, now)

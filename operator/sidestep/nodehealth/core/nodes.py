@@ -78,14 +78,13 @@ class _Rest(NamedTuple):
 
 
 class NodeChecks:
-    """Runs the checks of single nodes. `known_bad` says which nodes are no use as controls."""
+    """Runs the checks of single nodes."""
 
-    def __init__(self, store: Store, log: ProbeLog, known_bad: Callable[[Node], bool]) -> None:
+    def __init__(self, store: Store, log: ProbeLog) -> None:
         # Each new fault's node and probe, with the controls that failed. The Monitor follows these up.
         self.new_faults: list[tuple[Node, Probe, tuple[str, ...]]] = []
         self._store = store
         self._log = log
-        self._known_bad = known_bad
         # By node UID.
         self._cooldowns: LRUCache[str, _Rest] = LRUCache(10_000)
         self._probe_backoffs: LRUCache[tuple[str, str | None], tuple[float, Finding]] = LRUCache(256)
@@ -169,7 +168,6 @@ class NodeChecks:
             node,
             since,
             inside=lambda other: other.name == node.name,
-            known_bad=self._known_bad,
             pods_since=pods_since,
             intermittent=intermittent,
         )
@@ -214,12 +212,10 @@ class NodeChecks:
                 case.finding = _PROBING._replace(
                     message=f"The probe {probe.name} has failed, and is being tried again."
                 )
-        # The node must fail once more after its controls have passed, or a cluster-wide fault that has
-        # just ended would be held against it.
-        too_few = not check.failed_throughout and self._log.others_flap(probe, node, now)
-        if not check.failed or (
-            controls.passed and (too_few or check.last_failure_began < controls.passed_at)
-        ):
+        # It must fail as often as its controls pass. Then it must fail once more, or a cluster-wide fault
+        # that has just ended would be held against it.
+        behind = not check.intermittent and len(check.results) <= controls.passes_so_far + 1
+        if not check.failed or behind or (controls.passed and check.last_failure_began < controls.passed_at):
             yield RankedProbe(CONTINUING, request)
         elif node.name in self._log.running:
             return
