@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidestep.model.base.record import clip, printable
+from sidestep.model.base.record import clip, printable, some
 from sidestep.model.crds.nodehealth import (
     ALL_CHECKS,
     BUILT_IN,
@@ -95,6 +95,21 @@ class Case:
         return None if self.stale_override else self.spec.override_at(now)
 
     @property
+    def deciding(self) -> bool:
+        """Check whether a verdict on the node is still to come."""
+        return any(not check.set_aside for check in self.checks.values())
+
+    @property
+    def finding_without_faults(self) -> Finding:
+        if self.deciding or not self.checks:
+            return self.finding
+        text = (
+            f"The probe {some(sorted(self.checks, key=layer_of))} fails there and passes in other pools, but "
+            "has never passed in its own, which may differ on purpose. So no node is blamed."
+        )
+        return Finding(State.HEALTHY, Reason.CONTROLS_FAILED, text)
+
+    @property
     def worth_storing(self) -> bool:
         """Check for anything to say. A node that was probed unasked, and did not fail, has nothing."""
         # `doctor` finds a check image that cannot be pulled by these.
@@ -125,8 +140,12 @@ class Case:
             self.accusers[accuser.pod.uid] = accuser
 
     def end_check(self, name: str, until: float) -> None:
-        """End a check that convicts nobody. It no longer accounts for the pods that failed until then."""
+        """End a check that convicts nobody."""
         del self.checks[name]
+        self.drop_accusers(name, until)
+
+    def drop_accusers(self, name: str, until: float) -> None:
+        """Have a probe no longer account for the pods that failed until then."""
         for uid, accuser in list(self.accusers.items()):
             if accuser.at <= until:
                 accuser.probes.discard(name)

@@ -153,10 +153,15 @@ class CheckRounds:
             self._tell(case, request, outcome, attempts)
         if not outcome.checks:
             self.queue.proved_nothing(node.name, node.uid, probe, now)
-        elif any(not self._log.fails_everywhere(attempt.request.probe, node) for attempt in failed):
+        elif any(map(self._may_convict, failed)):
             self.queue.found_fault(node.name, node.uid, probe, now)
         else:
             self.queue.passed(node.name, node.uid, probe, request.started_at, now, repeat=not failed)
+
+    def _may_convict(self, failure: Attempt) -> bool:
+        node, probe = failure.request.node, failure.request.probe
+        check = case.checks.get(probe.name) if (case := self._cases.get(node.name)) else None
+        return not (self._log.fails_everywhere(probe, node) or (check and check.set_aside))
 
     def _is_news(self, request: Request, outcome: Outcome, failed: list[Attempt]) -> bool:
         """Check whether this goes into a NodeHealth. Routine checks reach all nodes, so they say less."""
@@ -165,7 +170,7 @@ class CheckRounds:
         if not request.routine or node.unproven or (case and (case.checks or case.faults)):
             return bool(failed or case or record or not outcome.checks)
         if failed:
-            return any(not self._log.fails_everywhere(attempt.request.probe, node) for attempt in failed)
+            return any(map(self._may_convict, failed))
         if not outcome.checks:
             return outcome.result is Result.FAILED
         runs = record.status.probes[:1] if record else ()

@@ -50,6 +50,9 @@ class Check:
     thorough: bool = False
     # Until when new pods prefer other nodes; None while nothing has failed, and 0 after a verdict.
     doubt_until: float | None = None
+    # It fails on a node that is alone in its pool, and has only ever passed in other pools. No verdict can
+    # follow, so the doubt lasts, and the probe is repeated ever less often.
+    set_aside: bool = False
 
     def record(self, outcome: Outcome, began: float, now: float) -> None:
         self.results.append(outcome.result)
@@ -106,9 +109,12 @@ class Check:
     def retry_later(self, now: float) -> None:
         """Start over after a wait, which doubles each time."""
         self.results, self.failing_since, self.longest_failure = [], 0.0, 0.0
-        self.doubt_until = None if self.doubt_until is None else 0.0
         self.not_before = now + self.retry_delay
-        self.retry_delay = min(2 * self.retry_delay, LONGEST_WAIT)
+        self.retry_delay = min(2 * self.retry_delay, IDLE_NODE_WAIT if self.set_aside else LONGEST_WAIT)
+        if self.set_aside:
+            self.doubt_until = self.not_before + LONGEST_WAIT
+        elif self.doubt_until is not None:
+            self.doubt_until = 0.0
 
 
 @dataclass

@@ -73,6 +73,8 @@ class Controls(NamedTuple):
     failed: tuple[str, ...] = ()
     # While they have yet to pass often enough, how often they have so far.
     passes_so_far: int = 0
+    # They are refused only because they are of other pools, and the check has never passed in the suspect's.
+    other_pools_pass: bool = False
 
 
 class ProbeLog:
@@ -101,6 +103,11 @@ class ProbeLog:
     def fails_everywhere(self, probe: Probe, node: Node) -> bool:
         """Check whether no node of this one's pool has passed the check since its controls last failed."""
         return bool(probe.check) and self._key(probe, node) in self._fails_everywhere
+
+    def is_untried(self, probe: Probe, node: Node) -> bool:
+        """Check whether the check has neither passed in this node's pool, nor failed on its controls."""
+        key = self._key(probe, node)
+        return key not in self._has_passed and key not in self._fails_everywhere
 
     def _key(self, probe: Probe, node: Node) -> tuple[str, Pool]:
         return probe.name, pool_of(node, probe, self._store)
@@ -165,25 +172,27 @@ class ProbeLog:
 
         For a suspect that is `intermittent`, controls must pass many times, and none may fail.
         """
-        nodes, pool = self._probeable(probe), None
-        if probe.check:
-            key = self._key(probe, suspect)
-            own = self._pools(probe).get(key[1], [])
-            if any(not inside(node) and not self._known_bad(node) for node in own):
-                nodes, pool = own, key[1]
-            elif key not in self._has_passed:
-                self._fails_everywhere[key] = True
-                return Controls(refusal=Reason.CONTROLS_FAILED)
+        nodes, pool, key = self._probeable(probe), None, self._key(probe, suspect)
+        own = self._pools(probe).get(key[1], []) if probe.check else []
+        if any(not inside(node) and not self._known_bad(node) for node in own):
+            nodes, pool = own, key[1]
 
         def comparable(node: Node) -> bool:
             alike = pool is None or pool_of(node, probe, self._store) == pool
             return alike and node.labels.get(OS_LABEL) == suspect.labels.get(OS_LABEL) and not inside(node)
 
         found = self._weigh(probe, suspect, since, nodes, comparable, intermittent=intermittent)
+        if found.passed:
+            self._fails_everywhere.pop(key, None)
+        # A pool may differ on purpose, so other pools show nothing until the check has passed in this one.
+        if probe.check and pool is None and key not in self._has_passed and (found.passed or found.refusal):
+            if found.refusal:
+                self._fails_everywhere[key] = True
+            return Controls(
+                refusal=Reason.CONTROLS_FAILED, failed=found.failed, other_pools_pass=bool(found.passed)
+            )
         # Users' pods show that a device can be had elsewhere, but not that a check can pass on it.
-        if found.refusal is Reason.NO_CONTROLS and (
-            not probe.check or self._key(probe, suspect) in self._has_passed
-        ):
+        if found.refusal is Reason.NO_CONTROLS and (not probe.check or key in self._has_passed):
             for name, at in self._pod_starts.get(probe.name, {}).items():
                 if at >= pods_since and (node := self._store.nodes.named("", name)) and comparable(node):
                     return Controls((name,), at)

@@ -156,7 +156,7 @@ class Gangs:
     def _has_passed(self, pod: Pod, since: float) -> bool:
         """Check that each of the pod's check pods has run since, and found nothing against its node alone."""
         node, case = self._store.nodes.named("", pod.node), self._cases.get(pod.node)
-        if node is None or (case and case.checks):
+        if node is None or (case and case.deciding):
             return False
         for probe in (probe for probe in checks_for(pod, self._store) if could_run(probe, node, self._store)):
             last = self._log.last(next(iter(probe.parts().values())), pod.node)

@@ -116,11 +116,10 @@ class Monitor:
         for record in store.node_health:
             node, status = store.nodes.named("", record.name), record.status
             replaced = node and status.node_uid != node.uid
-            if replaced or status.state is not State.HEALTHY or record.spec.override:
+            if replaced or status.state is not State.HEALTHY or status.doubt or record.spec.override:
                 case = self._case(record.name, now)
-                if node and status.state is State.SUSPECT and not status.faults:
-                    probes = (probe_named(run.name, store.defaults) for run in status.probes[:1])
-                    self._nodes.accuse(case, node, filter(None, probes), now)
+                if node and not replaced:
+                    self._nodes.resume(case, node, now)
         self._choose_domains(now)
         for pod in store.pods:
             self._log.starts.add(pod, now)
@@ -474,7 +473,7 @@ class Monitor:
             reported = quarantine_for(faults)
             text = f"{reported.message} With `crashes: Enforce` it would be quarantined."
             return reported._replace(state=State.SUSPECT, message=text)
-        return case.finding
+        return case.finding_without_faults
 
     def _keep_incident(self, case: Case, finding: Finding, now: float) -> None:
         log, store = case.incidents, self._store

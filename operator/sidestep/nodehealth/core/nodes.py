@@ -40,6 +40,7 @@ from sidestep.nodehealth.core.probes import (
     probe_named,
 )
 from sidestep.nodehealth.core.targets import may_be_scaled_down, why_not_probed
+from sidestep.nodehealth.core.unchecked import failing_checks
 from sidestep.nodehealth.verdict.quarantine import in_scope
 
 # Without a new accusation for this long, a check that gets nowhere ends, and a node's rest starts over.
@@ -49,6 +50,8 @@ _HOLD = 10.0
 _MAX_CHECKS = 16
 # A node that fails three pods in ten passes this many thorough checks once in 300,000 times.
 _MAX_CUT_SHORT = 3
+# Doubt that lasts must leave room for that which precedes a verdict, in a pod's patch and among the cases.
+_MOST_IN_DOUBT = 25
 LAPSED = Finding(
     State.SUSPECT, Reason.NOT_PROBED, "No probe could run for 30 minutes, so its quarantine ended."
 )
@@ -118,12 +121,26 @@ class NodeChecks:
                     check.thorough, check.not_before = True, now
                     self._cooldowns[node.uid] = rest._replace(until=now, cut_short=rest.cut_short + 1)
 
+    def resume(self, case: Case, node: Node, now: float) -> None:
+        """Take up the checks that an earlier leader was making."""
+        status, settings = case.status, self._store.defaults
+        if status.state is State.SUSPECT and not status.faults:
+            probes = (probe_named(run.name, settings) for run in status.probes[:1])
+            self.accuse(case, node, filter(None, probes), now)
+        elif status.doubt and status.reason == Reason.CONTROLS_FAILED:
+            failing, until = failing_checks(status), status.doubt.until
+            for run in status.probes:
+                if check_of(run.name) in failing and (probe := probe_named(run.name, settings)):
+                    case.checks[probe.name] = Check(
+                        probe, scope=probe.scope, doubt_until=until, set_aside=True
+                    )
+
     def wanted(self, case: Case, node: Node, now: float) -> Iterator[RankedProbe]:
         """Act on what the node's checks have shown so far, and yield the probes that they need next."""
         for name, recheck in list(case.rechecks.items()):
             probe = probe_named(name, self._store.defaults)
             if probe is None or not probe.selects(node):
-                case.drop_fault(name, RELEASED._replace(message=f"The policy no longer runs {name} there."))
+                case.drop_fault(name, _no_longer_run(name))
             elif why_not_probed(node, self._store, even_cordoned=True):
                 if now >= recheck.due_at:
                     recheck.blocked_since = recheck.blocked_since or now
@@ -133,8 +150,20 @@ class NodeChecks:
                     wait = patience(self._store.defaults, now - case.faults[name].since)
                     yield RankedProbe(RECHECK, Request(node, probe, now, patience=wait), recheck.due_at)
         for check in sorted(case.checks.values(), key=lambda check: layer_of(check.probe.name)):
+            if check.set_aside:
+                self._take_up(case, check, node, now)
             if not check.awaits_sandbox and now >= check.not_before and check.probe.name in case.checks:
                 yield from self._advance(case, check, node, now)
+
+    def _take_up(self, case: Case, check: Check, node: Node, now: float) -> None:
+        """Go on with a check that was set aside, once another node of the pool has shown what it is like."""
+        probe = check.probe
+        if probe_named(probe.name, self._store.defaults) is None:
+            case.end_check(probe.name, now)
+            case.finding = _no_longer_run(probe.name)
+        elif not self._log.is_untried(probe, node):
+            case.checks[probe.name] = Check(probe, scope=check.scope, doubt_until=now + LONGEST_DOUBT)
+            case.accused_at = now
 
     def _confirm(
         self, case: Case, recheck: Recheck, probe: Probe, node: Node, now: float
@@ -261,6 +290,9 @@ class NodeChecks:
 
     def _undecided(self, case: Case, check: Check, node: Node, controls: Controls, now: float) -> None:
         name = check.probe.name
+        if controls.other_pools_pass and len(self._store.doubted_records[True]) <= _MOST_IN_DOUBT:
+            self._set_aside(case, check, now)
+            return
         if controls.refusal is Reason.NO_CONTROLS and not self._log.fails_everywhere(check.probe, node):
             text = f"The probe {name} fails there, and no comparable node has room to run it as a control."
             self._put_off(case, check, Finding(State.SUSPECT, Reason.NO_CONTROLS, text), now)
@@ -278,6 +310,12 @@ class NodeChecks:
             return
         self._probe_backoffs[name, node.labels.get(OS_LABEL)] = (now + _HOLD, finding)
         self._put_off(case, check, finding, now)
+
+    def _set_aside(self, case: Case, check: Check, now: float) -> None:
+        case.drop_accusers(check.probe.name, now)
+        check.set_aside = True
+        if now >= check.not_before:  # A check pod that ran for another reason does not put the next one off.
+            check.retry_later(now)
 
     def _put_off(self, case: Case, check: Check, finding: Finding, now: float) -> None:
         case.finding = finding
@@ -336,6 +374,8 @@ class NodeChecks:
             if reason == Reason.PROBE_REFUSED:
                 self._probe_backoffs[probe.name, node.labels.get(OS_LABEL)] = (now + _HOLD, finding)
             self._put_off(case, check, finding, now)
+        elif check.set_aside and result is Result.FAILED:
+            self._set_aside(case, check, now)
         else:
             check.record(outcome, request.started_at, now)
             check.scope = attempt.scope
@@ -384,6 +424,10 @@ class NodeChecks:
         for name, recheck in case.rechecks.items():
             if may_be_fixed(case.faults[name]):
                 recheck.recheck_now(now)
+
+
+def _no_longer_run(name: str) -> Finding:
+    return RELEASED._replace(message=f"The policy no longer runs {name} there.")
 
 
 # These stay on show while the check is tried again, so that the state does not flap.

@@ -45,7 +45,7 @@ class RecentResults:
     def failures(
         self, probe: Probe, now: float, *, on: Callable[[Node], bool], passes_again: Callable[[Node], bool]
     ) -> int:
-        """Count the failures `on` these nodes. Those of users' pods count as one, since a tenant can cause them.
+        """Count the failures `on` these nodes. Users' pods count as one, since a tenant can make them fail.
 
         An accused node that has only failed may be a second bad one, so it counts once it `passes_again`.
         """

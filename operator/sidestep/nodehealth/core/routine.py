@@ -115,7 +115,7 @@ class RoutineProbes:
         # After a conviction it stays until the quarantine has been decided and stored, and then is swapped.
         if case and any(fault.basis is Basis.PROBE for fault in case.faults.values()):
             return case.status.reason != Reason.CAP_REACHED
-        return node.name in self._visits or bool(case and case.checks)
+        return node.name in self._visits or bool(case and case.deciding)
 
     def wanted(self, now: float) -> list[Request]:
         """Return the probes to start now, which must all be started."""
@@ -127,7 +127,7 @@ class RoutineProbes:
         room = MAX_AT_ONCE - sum(request.routine for request in running)
         # All probes share the API server, the scheduler and this process.
         deciding = any(
-            request.control or ((case := self._cases.get(request.node.name)) and case.checks)
+            request.control or ((case := self._cases.get(request.node.name)) and case.deciding)
             for request in running
         )
         found: list[Request] = []

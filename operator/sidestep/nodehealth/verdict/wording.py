@@ -175,6 +175,11 @@ def preferences_of(record: NodeHealth, store: Store, now: float) -> list[Prefere
         who = "new pods" if doubt.scope.every_pod else f"new pods that use {doubt.scope}"
         left = format_duration(doubt.until - now)
         text = f"{name} has failed a probe, so {who} {prefer} until the verdict, for {left} at most."
+        if status.reason == Reason.CONTROLS_FAILED and not status.faults and status.state is State.HEALTHY:
+            text = (
+                f"{name} fails a check that has never passed in its pool, so {who} {prefer} until it does. "
+                f"If the pool differs on purpose, run `sidestep trust {name}`."
+            )
         found.append(Preference(name, Grounds.DOUBT, doubt.until, text))
     programs = (entry for entry in status.avoided_by if now < entry.expires_at)
     return found + [
