@@ -13,6 +13,11 @@ from tests.support.jobs import FREE, outcome
 from tests.support.kube import consistently, eventually
 
 
+def pytest_generate_tests(metafunc):
+    if "failures" in metafunc.fixturenames:
+        metafunc.parametrize("failures", [5, 9] if metafunc.config.option.long else [5])
+
+
 @pytest.fixture
 def jobs(cluster, kube):
     kube.annotate("Namespace", kube.namespace, build.STEER)
@@ -28,7 +33,9 @@ class Jobs:
 
     def create(self, name, node, then="true", annotations=None, **spec):
         """A Job with no retry, whose pods go to the node for as long as they may."""
-        spec |= {"affinity": prefers("kubernetes.io/hostname", node), **runs(f"echo working; {then}")}
+        mounts = [{"name": v["name"], "mountPath": f"/{v['name']}"} for v in spec.get("volumes", ())]
+        spec |= runs(f"echo working; {then}", volumeMounts=mounts)
+        spec["affinity"] = prefers("kubernetes.io/hostname", node)
         self._kube.create(build.job(name, annotations, job_spec={"backoffLimit": 0}, **spec))
 
     def runs(self, name):
@@ -101,6 +108,29 @@ def test_a_frozen_runtime_and_a_read_only_disk_cost_no_job(cluster, kube, jobs):
     n4.mend()
     assert jobs.end("frozen") == ("Complete", 0, 1, [])
     assert jobs.end("read-only") in [("Complete", 0, 1, [reason]) for reason in ("Failed", "FailedMount")]
+
+
+def test_a_volume_that_recovers_just_after_a_failure_costs_no_job(cluster, kube, jobs, failures):
+    """It is tried again 8 s after its fifth failure, while the kubelet waits and would see no deadline.
+
+    After the ninth, which takes two minutes and so `--long`, the kubelet stops waiting first.
+    """
+    free = ["FailedMount"] * (failures == 9)
+    folder = f"/var/lib/kubelet/{kube.namespace}"
+    for name in ("n1", "n2", "n4"):
+        cluster.nodes[name].run("mkdir", folder)
+    set_policy(kube, stuckAfter="1s")
+    volume = {"name": "data", "hostPath": {"path": folder, "type": "Directory"}}
+    jobs.create("job", "n3", "sleep 3", volumes=[volume])
+
+    def failed_enough():
+        return any(event["count"] >= failures for event in kube.events("FailedMount"))
+
+    eventually(failed_enough, 180)
+    if free:
+        eventually(lambda: any("activeDeadlineSeconds" in pod["spec"] for pod in kube.pods("job")))
+    cluster.nodes["n3"].run("mkdir", folder)
+    assert jobs.end("job") == ("Complete", 0, 1, free)
 
 
 def test_a_container_that_the_runtime_cannot_start_is_free(cluster, kube, jobs):

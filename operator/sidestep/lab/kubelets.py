@@ -265,9 +265,12 @@ class Kubelets:
             self._repeats[meta["uid"]] = asyncio.create_task(self._repeat(meta["uid"], event, fault))
 
     async def _repeat(self, uid: str, event: Json, fault: faults.Fault) -> None:
-        """Keep reporting a Job's stuck pod, since Sidestep ends one only just after a report."""
+        """Keep reporting a Job's stuck pod, since Sidestep ends one only just after a report.
+
+        The count skips the eight quick tries of a volume, after which Sidestep sets no deadline.
+        """
         meta, clock = event["metadata"], self._client.clock
-        for count in itertools.count(2):
+        for count in itertools.count(9):
             await clock.sleep(_TRIES_EVERY)
             if uid not in self._pods or self._outcome(self._pods[uid]) != fault:
                 break

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sidestep.kube.client import ApiError
 from sidestep.kube.webhooks import PROBE_ANSWER, RETRY_PROBE
+from sidestep.model.crds.nodehealth import Fault
 from sidestep.model.crds.retry_ledger import Retry, RetryLedger, ledger_name
 from sidestep.steering.controller.actions import Actions
 from sidestep.steering.controller.admission import AdmissionMonitor
@@ -114,9 +115,9 @@ class Api(Ledgers):
         return True
 
 
-def acting(**policy):
+def acting(**options):
     """Returns a scene whose stuck pod is due, its API, and a function that tries to end the pod."""
-    scene, api, synced = stuck(**policy), Api(), asyncio.Event()
+    scene, api, synced = stuck(**options), Api(), asyncio.Event()
     synced.set()
     clock = SimpleNamespace(now=lambda: scene.now, monotonic=lambda: scene.now)
     runtime = SimpleNamespace(clock=clock, store=scene.store, client=api, writer=api, synced=synced)
@@ -157,6 +158,49 @@ def test_or_just_after_a_probe_has_failed_there():
     assert act(5) is False
     scene.probe("n0", passed=False)
     assert act(1) is True
+
+
+def test_a_probe_is_not_enough_while_the_kubelet_still_reports_when_its_attempts_end():
+    scene, _, act = acting()
+    scene.event(scene.stuck_pod, SANDBOX)
+    for seconds, expected in ((12, False), (12, True)):
+        scene.step(seconds)
+        scene.probe("n0", passed=False)
+        assert act() is expected
+
+
+def test_nor_on_a_node_where_it_fails_only_now_and_then():
+    scene, _, act = acting()
+    scene.probe("n0", passed=False)
+    health = scene.store.node_health.named("", "n0")
+    status = replace(health.status, faults=(Fault(intermittent=True),))
+    scene.store.node_health.put(replace(health, status=status))
+    assert act() is False
+
+
+def fails(volume, error="no"):
+    return "FailedMount", f'MountVolume.SetUp failed for volume "{volume}" : {error}'
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        ([(fails("a"), 7)], False),
+        ([(fails("a"), 8)], True),
+        ([(fails("a", f"request {number}"), 1) for number in range(8)], True),
+        ([(fails("a"), 5), (fails("b"), 5)], False),
+        ([(("FailedAttachVolume", 'AttachVolume.Attach failed for volume "a" : full'), 8)], False),
+        ([(("FailedMount", "Unable to attach or mount volumes: failed to process volumes=[a]"), 1)], True),
+    ],
+)
+def test_a_volume_must_have_failed_so_often_that_its_next_try_is_two_minutes_off(events, expected):
+    scene, _, act = acting(event=fails("a"))
+    [first] = scene.store.events
+    for number, ((reason, message), count) in enumerate(events):
+        fields = {"reason": reason, "message": message, "count": count, "at": scene.now}
+        scene.store.events.put(replace(first, uid=f"e{number}", name=f"e{number}", **fields))
+    scene.probe("n0", passed=False)
+    assert act(1) is expected
 
 
 @pytest.mark.parametrize("answer", ["asked", ApiError(403, "exceeded quota: terminating")])

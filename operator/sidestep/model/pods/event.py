@@ -22,6 +22,7 @@ class PodEvent(Record, frozen=True, kw_only=True, gc=False):
     message: str = ""
     first_at: float = 0.0
     at: float = 0.0
+    count: int = 1
     # The time in the annotation REFUSED_UNTIL; 0 if there is none that can be read.
     refused_until: float = 0.0
 
@@ -50,5 +51,6 @@ def parse_event(body: Json) -> PodEvent | None:
         # The API server stamps the creation. The other times come from the clock of the node.
         first_at=parse_time(created or body.get("firstTimestamp") or body.get("eventTime") or seen),
         at=parse_time(seen or created),
+        count=body.get("count") or 1,
         refused_until=until,
     )

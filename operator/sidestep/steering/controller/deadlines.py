@@ -29,9 +29,9 @@ class Deadlines:
     def __init__(self, runtime: _Runtime, ledgers: RetryLedgers) -> None:
         self._runtime = runtime
         self._ledgers = ledgers
-        # When each pod's failure was reported, if only just. An event's own time is by its node's clock.
-        self._just_failed: TTLCache[tuple[str, str], float] = TTLCache(
-            10_000, deadlines.JUST_AFTER, runtime.clock.monotonic
+        # When each pod's failure was last reported, if lately. An event's own time is by its node's clock.
+        self._reported_at: TTLCache[tuple[str, str], float] = TTLCache(
+            10_000, deadlines.REPORTS_EVERY, runtime.clock.monotonic
         )
         runtime.store.events.listen(self._event_changed)
 
@@ -44,19 +44,20 @@ class Deadlines:
             and pod.job_tracked
             and not runtime.store.outages.under_way
             and deadlines.shows_failure(new)
+            and deadlines.leaves_time(new, runtime.store)
         ):
-            self._just_failed[new.namespace, new.pod_uid] = runtime.clock.now()
+            self._reported_at[new.namespace, new.pod_uid] = runtime.clock.now()
 
     def is_time(self, found: Member) -> bool:
-        """Check whether the pod's kubelet or a probe has just shown that the node still fails.
+        """Check whether the pod's kubelet has just reported the failure or, once it stops that, a probe has.
 
         A report from before the pod was due may be of a passing error, after which the runtime froze.
         """
-        pod, runtime = found.pod, self._runtime
-        reported_at = self._just_failed.get((pod.namespace, pod.uid))
-        if reported_at and found.evidence and reported_at >= found.evidence.due:
-            return True
-        return deadlines.probe_just_failed(found, runtime.store, runtime.clock.now())
+        pod, now = found.pod, self._runtime.clock.now()
+        if (reported_at := self._reported_at.get((pod.namespace, pod.uid))) is None:
+            return deadlines.probe_just_failed(found, self._runtime.store, now)
+        is_due = found.evidence is not None and reported_at >= found.evidence.due
+        return is_due and now < reported_at + deadlines.JUST_AFTER
 
     async def reserve(self, found: Member) -> bool:
         """Try the deadline as a dry run, and reserve the free retry. Return False if the ledger is full.

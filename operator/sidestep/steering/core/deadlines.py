@@ -1,9 +1,12 @@
 """Decides whether a Job's stuck pod can be ended by a deadline in place of an eviction, and when.
 
-Its kubelet then fails it, and that final status earns it a free retry. But a deadline cannot be withdrawn. If
-the node recovers at that instant, the pod is killed after its start, and the Job is charged. So a deadline is
-set only on a kubelet that answers, just after the failure has been seen again.
+Its kubelet then fails it, and that final status earns it a free retry. But a deadline cannot be withdrawn,
+and a kubelet looks at it only between two attempts to start the pod. If an attempt that is under way
+succeeds, the pod is killed after its start, and the Job is charged. So a deadline is set only on a kubelet
+that answers, just after a failure that leaves it time to see the deadline before the pod can start.
 """
+
+import re
 
 from sidestep.failures import rules
 from sidestep.failures.types import CONTAINER_EVENTS
@@ -22,6 +25,11 @@ from sidestep.steering.core.snapshot import Member, Snapshot
 
 # A kubelet tries again 10 s or more after a failure, and must have the deadline by then.
 JUST_AFTER = 4.0
+# A kubelet that has not reported a failure for this long has used up its 25 events about the pod.
+REPORTS_EVERY = 20.0
+# A volume is tried again after 0.5 s, doubling, and so from its ninth failure on only after 122 s.
+_FAILURES_UNTIL_LONGEST_BACKOFF = 9
+_VOLUME_NAME = re.compile(r'for volume "([^"]*)"')
 # A kubelet that waits for a volume sees a deadline only after two minutes.
 _ENDS_WITHIN = 150.0
 # A failing volume, like a quarantined node's probe, is tried every two minutes at least.
@@ -80,10 +88,26 @@ def shows_failure(event: PodEvent) -> bool:
     return rule.verdict != RuleVerdict.IGNORE if rule else event.reason in CONTAINER_EVENTS
 
 
-def probe_just_failed(found: Member, store: Store, now: float) -> bool:
-    """Check whether the probe that convicted the pod's node has just failed again, with an error.
+def leaves_time(event: PodEvent, store: Store) -> bool:
+    """Check whether the kubelet would see a deadline set just after this failure before it starts the pod.
 
-    That says nothing about a volume, whose next try may be due while the kubelet still waits for it.
+    Most failures end its attempt. A volume's does not: the attempt waits for 123 s while the volume is tried
+    again and again, so the volume's next try must be as far off as that.
+    """
+    rule = rules.for_event(event)
+    if not (rule and rule.name == rules.VOLUME_FAILED) or event.message.startswith("Unable to "):
+        return True
+    # An error that names its request is a new event each time.
+    step = event.reason, _VOLUME_NAME.findall(event.message)[:1]
+    events = store.events_by_pod[event.namespace, event.pod_uid]
+    failures = sum(e.count for e in events if (e.reason, _VOLUME_NAME.findall(e.message)[:1]) == step)
+    return failures >= _FAILURES_UNTIL_LONGEST_BACKOFF
+
+
+def probe_just_failed(found: Member, store: Store, now: float) -> bool:
+    """Check whether a probe that always fails on the pod's node has just done so again, with an error.
+
+    An attempt at the pod may then be under way, but would fail alike. That is not so for a volume.
     """
     pod = found.pod
     if rules.step_of(found.evidence) == rules.VOLUME_FAILED:
@@ -95,7 +119,7 @@ def probe_just_failed(found: Member, store: Store, now: float) -> bool:
         and run.result is Result.FAILED
         and run.reason != Reason.PROBE_TIMED_OUT
         and now - run.at < JUST_AFTER
-        and any(fault.name == BUILT_IN for fault in faults_for(pod, store, now))
+        and any(fault.name == BUILT_IN and not fault.intermittent for fault in faults_for(pod, store, now))
     )
 
 
