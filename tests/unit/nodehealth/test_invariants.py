@@ -4,7 +4,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from sidestep.model.base.quantity import ONE
 from sidestep.model.crds.nodehealth import BUILT_IN, Result
-from sidestep.nodehealth.core.monitor import quarantine_cap
+from sidestep.nodehealth.core.statuses import quarantine_cap
 from sidestep.nodehealth.verdict.quarantine import nodes_in, quarantines
 from tests.support.fleet import FAILED, GPU, GPU_PROBE, NO_ROOM, PASSED, REFUSED, ZONE, Fleet
 

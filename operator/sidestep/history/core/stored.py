@@ -110,12 +110,9 @@ def parse_history(body: Json) -> IncidentHistory:
 
 
 def dump_history(status: Status) -> Json:
-    dumped = dump_times(status, _TIMES)
-    for loss in dumped.get("checkpoint", {}).get("undecided", ()):
-        loss["since"] = loss["at"]  # The format requires it, as an older replica's reader does in an upgrade.
     return {
         "apiVersion": names.API_VERSION,
         "kind": "IncidentHistory",
         "metadata": {"name": NAME},
-        "status": dumped,
+        "status": dump_times(status, _TIMES),
     }

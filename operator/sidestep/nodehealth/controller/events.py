@@ -9,8 +9,8 @@ from sidestep.model.base.times import format_duration
 from sidestep.model.crds.nodehealth import Basis, Experiment, Incident, State, Status
 from sidestep.nodehealth.controller import metrics
 from sidestep.nodehealth.core.gangs import GangVerdict
-from sidestep.nodehealth.core.monitor import Change
 from sidestep.nodehealth.core.overview import OBSTACLES
+from sidestep.nodehealth.core.statuses import Change
 from sidestep.nodehealth.verdict.wording import check_for, meaning
 from sidestep.runtime.writer import Writer
 

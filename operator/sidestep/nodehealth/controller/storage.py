@@ -12,9 +12,10 @@ from sidestep.kube.sources import NODE_HEALTH
 from sidestep.model.base.record import Json
 from sidestep.model.crds.nodehealth import State, Status, dump_node_health, dump_part
 from sidestep.nodehealth.core.case import Case
-from sidestep.nodehealth.core.monitor import Change, Monitor
+from sidestep.nodehealth.core.monitor import Monitor
 from sidestep.nodehealth.core.overview import outdated
 from sidestep.nodehealth.core.pacing import CountPacer
+from sidestep.nodehealth.core.statuses import Change
 from sidestep.runtime.manager import HasClock, HasStore, HasWriter
 from sidestep.runtime.queue import WorkQueue
 

@@ -3,12 +3,11 @@
 From there a check is a probe like any other: it is repeated, compared with controls, and run until release.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from cachetools import LRUCache
 
 from sidestep.failures import rules
-from sidestep.model.base.names import PROBE_LABEL
 from sidestep.model.base.quantity import ONE
 from sidestep.model.cluster.node import Node
 from sidestep.model.crds.nodehealth import ALL_CHECKS, BUILT_IN, Fault, Reason, Result, State, check_of
@@ -16,6 +15,7 @@ from sidestep.model.pods.pod import Pod
 from sidestep.model.store.store import Store
 from sidestep.nodehealth.core.accusations import Accusation
 from sidestep.nodehealth.core.case import Accuser, Case, Finding
+from sidestep.nodehealth.core.cases import Cases
 from sidestep.nodehealth.core.check_pods import skipped
 from sidestep.nodehealth.core.check_queue import CheckQueue, Failure, Waiting
 from sidestep.nodehealth.core.checks import Check
@@ -29,7 +29,7 @@ from sidestep.nodehealth.core.probes import (
     probe_named,
     resource_probe,
 )
-from sidestep.nodehealth.core.targets import Pool, could_run, is_idle, pool_of, why_not_probed
+from sidestep.nodehealth.core.targets import Pool, could_run, free_devices, is_idle, pool_of, why_not_probed
 from sidestep.nodehealth.verdict.quarantine import in_scope
 
 _CANNOT_START = next(
@@ -49,22 +49,12 @@ def explains(fault: Fault | Probe, pod: Pod, accusation: Accusation, store: Stor
 
 
 class CheckRounds:
-    """`cases` are the open ones, and `open_case` returns a node's unless an admin trusts the node."""
-
-    def __init__(
-        self,
-        store: Store,
-        log: ProbeLog,
-        nodes: NodeChecks,
-        cases: dict[str, Case],
-        open_case: Callable[[str, float], Case | None],
-    ) -> None:
+    def __init__(self, store: Store, log: ProbeLog, nodes: NodeChecks, cases: Cases) -> None:
         self.queue = CheckQueue()
         self._store = store
         self._log = log
         self._nodes = nodes
         self._cases = cases
-        self._open_case = open_case
         # By GPU check and pool, the RuntimeClass under which that last passed.
         self._runtime_classes: LRUCache[tuple[str, Pool], str] = LRUCache(10_000)
 
@@ -108,16 +98,7 @@ class CheckRounds:
             pod and not pod.finished for pod in map(self._store.pods.get, stopping)
         ):
             return False
-        return all(self._free(node, resource) > 0 for resource in probe.scope.resources)
-
-    def _free(self, node: Node, resource: str) -> int:
-        if resource not in node.allocatable:  # DRA provides it, so only the scheduler can tell.
-            return 1
-        pods = self._store.pods_on_node[node.name]
-        held = sum(
-            p.requests.get(resource, 0) for p in pods if not p.finished and PROBE_LABEL not in p.labels
-        )
-        return (node.allocatable[resource] - held) // ONE
+        return all(free_devices(node, resource, self._store) > 0 for resource in probe.scope.resources)
 
     def equipped(self, request: Request) -> Request:
         """Have a GPU check ask for every free GPU, since only one may be bad, and for users' RuntimeClass."""
@@ -126,7 +107,8 @@ class CheckRounds:
             return request
         # Slices of a GPU and shares of its time are given out one to a container.
         whole = probe.name == "check:gpu" and node.labels.get("nvidia.com/gpu.replicas", "1") == "1"
-        devices = max(1, self._free(node, probe.scope.resources[0])) if whole and not request.control else 1
+        wants_all = whole and not request.control
+        devices = max(1, free_devices(node, probe.scope.resources[0], self._store)) if wants_all else 1
         # A node and its controls must use the same, or a tenant could pick one under which ours fails.
         proven = self._runtime_classes.get((probe.name, pool_of(node, probe, self._store)))
         runtime_class = self._log.starts.runtime_class(probe, node.name) if proven is None else proven
@@ -149,7 +131,7 @@ class CheckRounds:
         if request.control or not (current and current.uid == node.uid):
             return
         failed = [attempt for attempt in attempts if attempt.result is Result.FAILED]
-        if self._is_news(request, outcome, failed) and (case := self._open_case(node.name, now)):
+        if self._is_news(request, outcome, failed) and (case := self._cases.open(node.name, now)):
             self._tell(case, request, outcome, attempts)
         if not outcome.checks:
             self.queue.proved_nothing(node.name, node.uid, probe, now)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sidestep.model.base.names import PROBE_LABEL
 from sidestep.model.base.record import Ref, some
 from sidestep.model.crds.nodehealth import Basis, Result
 from sidestep.model.pods.group_restarts import group_keys
@@ -19,7 +18,7 @@ from sidestep.nodehealth.core.accusations import Accusation
 from sidestep.nodehealth.core.case import Case, quarantine_for
 from sidestep.nodehealth.core.controls import ProbeLog
 from sidestep.nodehealth.core.probes import checks_for
-from sidestep.nodehealth.core.targets import could_run
+from sidestep.nodehealth.core.targets import could_run, free_devices
 from sidestep.nodehealth.verdict.quarantine import in_scope
 from sidestep.nodehealth.verdict.wording import cause
 
@@ -140,9 +139,9 @@ class Gangs:
     def _has_no_free_gpu(self, pod: Pod) -> bool:
         """Check whether pods that are not stopping hold all GPUs on this one's node, as after a restart."""
         node = self._store.nodes.named("", pod.node)
-        staying = [p for p in self._store.pods_on_node[pod.node] if p.live and PROBE_LABEL not in p.labels]
         return node is not None and any(
-            0 < node.allocatable.get(resource, 0) <= sum(p.requests.get(resource, 0) for p in staying)
+            node.allocatable.get(resource)
+            and free_devices(node, resource, self._store, once_stopped=True) <= 0
             for probe in checks_for(pod, self._store)
             for resource in probe.scope.resources
         )

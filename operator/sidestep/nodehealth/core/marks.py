@@ -14,7 +14,6 @@ from sidestep.model.base.names import (
 from sidestep.model.base.record import Json
 from sidestep.model.base.selectors import Taint
 from sidestep.model.cluster.node import Node, node_condition
-from sidestep.model.crds.health_settings import POOL_LABELS
 from sidestep.model.crds.nodehealth import (
     ALL_CHECKS,
     Basis,
@@ -29,6 +28,7 @@ from sidestep.model.crds.nodehealth import (
 )
 from sidestep.model.pods.pod import Pod
 from sidestep.model.store.store import Store
+from sidestep.nodehealth.core.targets import Pool, pool_labels
 from sidestep.nodehealth.verdict.node_verdict import quarantine_mode
 from sidestep.nodehealth.verdict.quarantine import in_scope, quarantines
 from sidestep.scheduling.eligibility import eligible_nodes, slots
@@ -47,7 +47,6 @@ _TAINT = Taint(QUARANTINE_TAINT, "NoSchedule")
 # The value of a quarantine taint that took the start-up taint's place. It stays whatever `taint` says.
 _SWAPPED = "unproven"
 _WITHDRAWN = "Withdrawn", "Sidestep no longer asks for this repair."
-_Pool = tuple[tuple[str, str], ...]
 
 
 def marks_on(node: Node) -> Marks:
@@ -145,21 +144,17 @@ def _needs_repair(fault: Fault, status: Status, node: Node, store: Store) -> boo
     return confirmed and (failing or bool(node.our_conditions))
 
 
-def _pool_of(node: Node) -> _Pool:
-    return tuple((key, node.labels[key]) for key in POOL_LABELS if key in node.labels)
-
-
-def _usable_by_pool(store: Store) -> dict[_Pool, list[Node]]:
+def _usable_by_pool(store: Store) -> dict[Pool, list[Node]]:
     """Return the nodes that take new pods, by pool. The pool with no labels holds all of them."""
-    pools: dict[_Pool, list[Node]] = {}
+    pools: dict[Pool, list[Node]] = {}
     for node in store.nodes:
         if node.ready and not (node.cordoned or node.deleting):
-            for pool in {_pool_of(node), ()}:
+            for pool in {pool_labels(node), ()}:
                 pools.setdefault(pool, []).append(node)
     return pools
 
 
-def _has_usable_peer(node: Node, tainted: set[str], pools: dict[_Pool, list[Node]]) -> bool:
+def _has_usable_peer(node: Node, tainted: set[str], pools: dict[Pool, list[Node]]) -> bool:
     """Check that the node's pool, or the cluster if it has none, keeps a usable node without our taint.
 
     A node with a taint that this one lacks, such as a control plane's, cannot take this one's pods.
@@ -168,7 +163,7 @@ def _has_usable_peer(node: Node, tainted: set[str], pools: dict[_Pool, list[Node
         other.name != node.name
         and other.name not in tainted
         and all(taint.key == QUARANTINE_TAINT or taint in node.taints for taint in other.taints)
-        for other in pools.get(_pool_of(node), ())
+        for other in pools.get(pool_labels(node), ())
     )
 
 

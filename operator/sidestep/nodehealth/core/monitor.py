@@ -4,8 +4,6 @@ Users' pods only accuse a node, since a tenant can make pods fail. Only Sidestep
 controls on other nodes, establish a fault. The cap then decides which faults become quarantines.
 """
 
-import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,41 +16,36 @@ from sidestep.model.crds.nodehealth import (
     BUILT_IN,
     Basis,
     CrashingWorkload,
-    Domain,
     Fault,
-    Incident,
     NodeHealth,
     Override,
     Reason,
     Result,
-    Spec,
     State,
-    Status,
 )
 from sidestep.model.pods.pod import Pod
 from sidestep.model.store.store import Store
 from sidestep.nodehealth.core.accusations import Accusation
-from sidestep.nodehealth.core.case import Accuser, Case, Finding, quarantine_for
+from sidestep.nodehealth.core.case import Accuser, Case, Finding
+from sidestep.nodehealth.core.cases import Cases
 from sidestep.nodehealth.core.check_queue import Failure
 from sidestep.nodehealth.core.check_rounds import CheckRounds, explains
 from sidestep.nodehealth.core.checks import LONGEST_DOUBT
 from sidestep.nodehealth.core.controls import ProbeLog, Request
-from sidestep.nodehealth.core.domains import DomainChecks, domains_of, within_half
 from sidestep.nodehealth.core.gangs import FELL_WITH_ITS_GANG, Gangs, GangVerdict
-from sidestep.nodehealth.core.incidents import gpus_taken_out
 from sidestep.nodehealth.core.losses import LostPod, LostPods, OwnersOf
-from sidestep.nodehealth.core.nodes import LAPSED, RECHECK, NodeChecks, RankedProbe
+from sidestep.nodehealth.core.nodes import LAPSED, NodeChecks
 from sidestep.nodehealth.core.probe_pods import Stage, stage_limit
+from sidestep.nodehealth.core.probe_starter import ProbeStarter
 from sidestep.nodehealth.core.probes import (
-    MAX_AT_ONCE,
     Outcome,
-    Probe,
     admin_probes,
     checks_for,
     device_probes,
     probe_named,
 )
 from sidestep.nodehealth.core.routine import RoutineProbes
+from sidestep.nodehealth.core.statuses import Change, Statuses
 from sidestep.nodehealth.core.targets import could_run, lists_device
 from sidestep.nodehealth.core.volumes import VOLUME_REASONS
 from sidestep.nodehealth.verdict.node_verdict import (
@@ -60,25 +53,14 @@ from sidestep.nodehealth.verdict.node_verdict import (
     DISABLED,
     TRUST_ENDED,
     has_expired,
-    overridden,
     quarantine_mode,
 )
-from sidestep.nodehealth.verdict.quarantine import in_scope, nodes_in
+from sidestep.nodehealth.verdict.quarantine import in_scope
 
 # How long the first, second and any later quarantine by users' pods lasts, within a day of the last.
 _HOURS_BY_PODS = (1, 4, 12)
-# Past this many nodes that are accused and not quarantined, accusations of further ones are dropped. The
-# fault is then hardly theirs, and the work of a step and the number of writes stay bounded.
-MAX_OPEN = 300
 # These come of something that the pod asks for and no probe does.
 _NOT_MET_BY_A_PROBE = {*VOLUME_REASONS, "SysctlForbidden", "NodeAffinity", "NodePorts", "AppArmor"}
-
-
-class Change(NamedTuple):
-    """A case whose status is no longer `before`."""
-
-    case: Case
-    before: Status
 
 
 class Step(NamedTuple):
@@ -89,10 +71,6 @@ class Step(NamedTuple):
     gangs: list[GangVerdict]
 
 
-def quarantine_cap(store: Store) -> int:
-    return max(1, len(store.nodes) * store.defaults.node_health.max_quarantined_percent // 100)
-
-
 class Monitor:
     """Decides which nodes to probe and to quarantine, for one term of a leader.
 
@@ -100,27 +78,26 @@ class Monitor:
     """
 
     def __init__(self, store: Store, now: float, owners_of: OwnersOf = lambda pod: ()) -> None:
-        # By record name: the nodes and domains that have anything going on.
-        self.cases: dict[str, Case] = {}
+        self.cases = Cases(store)
         self._store = store
         self._lost = LostPods(store, owners_of)
-        self._rechecking: set[str] = set()
-        self._log = ProbeLog(store, self._known_bad)
+        self._log = ProbeLog(store, self.cases.known_bad)
         self._nodes = NodeChecks(store, self._log)
-        self._domains = DomainChecks(store, self._log, self._known_bad)
-        self._checks = CheckRounds(store, self._log, self._nodes, self.cases, self._open_case)
+        self._checks = CheckRounds(store, self._log, self._nodes, self.cases)
         self.routine = RoutineProbes(store, self._log, self.cases, now)
         self._gangs = Gangs(store, self._log, self.cases)
-        # The cases of the domains that are quarantined.
-        self._quarantined_domains: dict[Domain, Case] = {}
+        self._probes = ProbeStarter(
+            store, self.cases, self._log, nodes=self._nodes, checks=self._checks, routine=self.routine
+        )
+        self._statuses = Statuses(store, self.cases, self._lost)
         for record in store.node_health:
             node, status = store.nodes.named("", record.name), record.status
             replaced = node and status.node_uid != node.uid
             if replaced or status.state is not State.HEALTHY or status.doubt or record.spec.override:
-                case = self._case(record.name, now)
+                case = self.cases.ensure(record.name, now)
                 if node and not replaced:
                     self._nodes.resume(case, node, now)
-        self._choose_domains(now)
+        self.cases.choose_domains(now)
         for pod in store.pods:
             self._log.starts.add(pod, now)
 
@@ -135,7 +112,7 @@ class Monitor:
         if accusation.crashed and pod.troubles and not (replayed or pod.deleted_at):
             self._gangs.pod_exited(pod, now)
         own = [probe for probe in admin_probes(store.defaults) if could_run(probe, node, store)]
-        if quarantined := self._quarantine_of(pod, node):
+        if quarantined := self.cases.quarantine_of(pod, node):
             faults = quarantined.faults.values()
             explains_crashes = any(
                 f.reason == Reason.PODS_CRASH or f.name.startswith("probe:") for f in faults
@@ -144,7 +121,7 @@ class Monitor:
             lost = lost or any(explains(fault, pod, accusation, store) for fault in faults)
             if lost:
                 self._lost.add(
-                    LostPod(quarantined, pod, now, self._closed_since(pod), replayed, accusation), now
+                    LostPod(quarantined, pod, now, self.cases.closed_since(pod), replayed, accusation), now
                 )
             # A quarantine that will end by time must not keep a probe from finding a lasting fault.
             if quarantined.status.basis is not Basis.PODS:
@@ -153,7 +130,7 @@ class Monitor:
             return False
         if accusation.crashed and (quarantined or not own):
             return self._checks.accuse(node, Failure(pod, accusation, now))
-        if (case := self._open_case(node.name, now)) is None:
+        if (case := self.cases.open(node.name, now)) is None:
             return False
         self._checks.accuse(node, Failure(pod, accusation, now))
         # A pod with a `nodeName` can ask for a device that does not exist.
@@ -170,7 +147,7 @@ class Monitor:
                 if alike:
                     self._log.recent.pod_failed(node, now)
         if pod.host_network and accusation.by_node_fault:  # A fault of the pod network may have spread.
-            for other in self._cases_on(node):
+            for other in self.cases.on(node):
                 self._nodes.recheck_now(other, lambda fault: fault.scope.pod_network, now)
         case.accused_by_pod = True
         self._nodes.accuse(case, node, probes, now)
@@ -181,7 +158,7 @@ class Monitor:
 
     def add_fault(self, node: str, fault: Fault, pods: list[Pod], first_failure: float, now: float) -> None:
         """Take a fault that only these users' pods show. It ends by time, and later with each repeat."""
-        if (case := self._open_case(node, now)) is None or fault.name in case.faults:
+        if (case := self.cases.open(node, now)) is None or fault.name in case.faults:
             return
         repeats = sum(i.basis is Basis.PODS and i.until > now - 24 * 3600 for i in case.status.incidents)
         hours = _HOURS_BY_PODS[min(repeats, len(_HOURS_BY_PODS) - 1)]
@@ -193,7 +170,7 @@ class Monitor:
 
     def avoid_for(self, node: str, entry: CrashingWorkload, now: float) -> None:
         """Have one program avoid a node until the entry expires. The node's state does not change."""
-        if case := self._open_case(node, now):
+        if case := self.cases.open(node, now):
             case.avoid(entry, now)
             self._checks.queue.end_rest(case.node_uid)
 
@@ -202,22 +179,12 @@ class Monitor:
         if node := self._store.nodes.named("", pod.node):
             self._checks.queue.succeeded(node.uid, pod, lambda probe: in_scope(pod, probe.scope, self._store))
 
-    def _open_case(self, name: str, now: float) -> Case | None:
-        """Return the case of a node that may be accused: no admin trusts it, and not too many are open."""
-        store = self._store
-        if not store.nodes.named("", name) or quarantine_mode(store, now) is Mode.DISABLED:
-            return None
-        if name not in self.cases and len(self.cases) >= MAX_OPEN + len(store.quarantine_records[True]):
-            return None
-        case = self._case(name, now)
-        return None if case.override(now) is Override.TRUST else case
-
     def pod_started(self, pod: Pod, now: float) -> None:
         """Take a pod that has started: it may show a repair, or stand in for a control."""
         self._log.starts.add(pod, now)
         if not self.cases or not (node := self._store.nodes.named("", pod.node)):
             return
-        for case in self._cases_on(node):
+        for case in self.cases.on(node):
             self._nodes.pod_started(case, pod, now)
         devices = device_probes(pod, self._store)
         gpus = [probe for probe in checks_for(pod, self._store) if probe.check] if devices else []
@@ -236,15 +203,15 @@ class Monitor:
 
     def pod_evicted(self, pod: Pod) -> None:
         node = self._store.nodes.named("", pod.node)
-        if node and (case := self._quarantine_of(pod, node)):
+        if node and (case := self.cases.quarantine_of(pod, node)):
             case.incidents.count_eviction()
 
     def node_changed(self, old: Node | None, new: Node, now: float) -> None:
         store = self._store
         if old is None and store.node_health.named("", new.name):
-            self._case(new.name, now)
+            self.cases.ensure(new.name, now)
         if old and (old.boot_id != new.boot_id or (new.ready and not old.ready)):
-            for case in self._cases_on(new):
+            for case in self.cases.on(new):
                 self._nodes.recheck_now(case, lambda fault: True, now)
         self.routine.node_changed(old, new, now)
 
@@ -253,7 +220,7 @@ class Monitor:
         if old and not new:
             self.cases.pop(old.name, None)
         elif new and (new.name in self.cases or old is None or old.spec != new.spec):
-            case = self._case(new.name, now)
+            case = self.cases.ensure(new.name, now)
             case.stale_override &= new.spec == case.spec
             case.spec = new.spec
 
@@ -277,7 +244,7 @@ class Monitor:
         if case and case.node_uid == request.node.uid and not request.control:
             self._nodes.ended(case, attempt)
         if request.routine and outcome.result is Result.FAILED:
-            self._follow_up(request.node, [request.probe], now)
+            self._probes.follow_up(request.node, [request.probe], now)
 
     def step(self, now: float) -> Step:
         """Decide all that can be decided now. Each returned probe must be answered with `probe_ended`."""
@@ -291,37 +258,9 @@ class Monitor:
                 self.accuse(pod, FELL_WITH_ITS_GANG, now)
             if node := self._store.nodes.named("", pod.node):
                 self._checks.queue.end_rest(node.uid)
-        probes = self._start_probes(now) if may_probe else []
-        changes = self._update_statuses(now, disabled=disabled)
+        probes = self._probes.start(now) if may_probe else []
+        changes = self._statuses.update(now, disabled=disabled)
         return Step(probes, changes, self._lost.take(), list(self._gangs.verdicts(now)))
-
-    def _start_probes(self, now: float) -> list[Request]:
-        self._log.now = now
-        wanted = sorted(self._wanted(now), key=lambda item: (item.rank, item.since))
-        started, running, settings = [], self._log.running, self._store.defaults
-        # One that has outlasted its time-out waits for a slow sandbox, and must not hold up the others.
-        busy = {
-            name
-            for name, r in running.items()
-            if not r.routine and (not r.patience or now < r.started_at + r.probe.timeout(settings))
-        }
-        self._rechecking &= busy
-
-        def start(request: Request) -> None:
-            running[request.node.name] = self._checks.equipped(request)
-            started.append(running[request.node.name])
-
-        for rank, request, _ in wanted:
-            # Probes of hung nodes take a minute each, and must leave room for newly accused nodes.
-            crowded = rank == RECHECK and 2 * len(self._rechecking) >= MAX_AT_ONCE
-            if request.node.name not in running and len(busy) < MAX_AT_ONCE and not crowded:
-                start(request)
-                busy.add(request.node.name)
-                if rank == RECHECK:
-                    self._rechecking.add(request.node.name)
-        for request in self.routine.wanted(now):
-            start(request)
-        return started
 
     @property
     def retrying(self) -> bool:
@@ -336,49 +275,9 @@ class Monitor:
         ):
             del self.cases[name]
 
-    def _case(self, name: str, now: float, domain: Domain | None = None) -> Case:
-        if name not in self.cases:
-            record = self._store.node_health.named("", name)
-            self.cases[name] = Case(record or NodeHealth(name=name, spec=Spec(domain=domain)), now)
-        self._follow_node(case := self.cases[name], now)
-        return case
-
-    def _follow_node(self, case: Case, now: float) -> None:
-        node = self._store.nodes.named("", case.name)
-        if case.spec.domain or (node and node.uid == case.node_uid):
-            return
-        if node is None:
-            case.reset(Reason.NODE_GONE, "The node has been deleted.")
-            return
-        if case.node_uid:
-            case.reset(Reason.NODE_RECREATED, "The node has been re-created.", forget_evidence=True)
-            case.incidents.end(now)
-            case.stale_override = bool(case.spec.override)
-        case.node_uid = node.uid
-
-    def _cases_on(self, node: Node) -> Iterator[Case]:
-        if case := self.cases.get(node.name):
-            yield case
-        yield from (
-            case for d, case in self._quarantined_domains.items() if node.labels.get(d.key) == d.value
-        )
-
-    def _quarantine_of(self, pod: Pod, node: Node) -> Case | None:
-        """Return the case whose open incident keeps pods like this one off the node."""
-        cases = (case for case in self._cases_on(node) if case.incidents.open)
-        return next((case for case in cases if in_scope(pod, case.status.scope, self._store)), None)
-
-    def _known_bad(self, node: Node) -> bool:
-        return any(case.faults or case.incidents.open for case in self._cases_on(node))
-
-    def _follow_up(self, node: Node, probes: list[Probe], now: float) -> None:
-        """Check a node that no pod has accused."""
-        if not self._known_bad(node) and (case := self._case(node.name, now)).override(now) is None:
-            self._nodes.accuse(case, node, probes, now)
-
     def _expire(self, case: Case, now: float, *, disabled: bool, may_probe: bool) -> None:
         """End the faults and checks that an admin, the policy or time has ended."""
-        self._follow_node(case, now)
+        self.cases.follow_node(case, now)
         if case.spec.clears(case.status):
             case.reset(*CLEARED)
         elif case.override(now) is Override.TRUST:
@@ -396,135 +295,3 @@ class Monitor:
                     self._nodes.accuse(case, node, [probe], now)
             elif has_expired(fault, now):
                 case.drop_fault(name, Finding(State.HEALTHY, Reason.RELEASED, "Its time has run out."))
-
-    def _wanted(self, now: float) -> list[RankedProbe]:
-        store, wanted, bad = self._store, list[RankedProbe](), list[tuple[Node, Fault]]()
-        for case in list(self.cases.values()):
-            if case.spec.domain:
-                wanted += self._domains.wanted(case, case.spec.domain, now)
-            elif node := store.nodes.named("", case.name):
-                wanted += self._nodes.wanted(case, node, now)
-                bad += [(node, fault) for fault in case.faults.values()]
-        trusted = {c.spec.domain for c in self.cases.values() if c.override(now) is Override.TRUST}
-        wanted += self._domains.wanted_for_new(
-            bad,
-            self._quarantined_domains,
-            trusted,
-            lambda domain: self._case(domain.record_name, now, domain),
-            now,
-        )
-        self._choose_domains(now)
-        suspects, self._domains.nodes_to_check_singly = self._domains.nodes_to_check_singly, []
-        while self._nodes.new_faults:
-            node, probe, failed_controls = self._nodes.new_faults.pop()
-            neighbours = (other.name for other in self._domains.neighbours(node, probe))
-            suspects += [(name, probe) for name in (*failed_controls, *neighbours)]
-        for name, probe in suspects:
-            if node := store.nodes.named("", name):
-                self._follow_up(node, [probe], now)
-                if name in self.cases:
-                    wanted += self._nodes.wanted(self.cases[name], node, now)
-        return [*wanted, *self._checks.wanted(now)]
-
-    def _choose_domains(self, now: float) -> None:
-        """Work out which domains are quarantined: the oldest first, as far as half of the nodes."""
-        self._quarantined_domains = {}
-        for case in sorted((c for c in self.cases.values() if c.spec.domain), key=_seniority):
-            domain = case.spec.domain
-            asked = case.faults or case.override(now) is Override.QUARANTINE
-            if (
-                domain
-                and asked
-                and (not case.faults or within_half([*self._quarantined_domains, domain], self._store))
-            ):
-                self._quarantined_domains[domain] = case
-
-    def _update_statuses(self, now: float, *, disabled: bool) -> list[Change]:
-        self._choose_domains(now)
-        changes, room = [], quarantine_cap(self._store)
-        for case in sorted(self.cases.values(), key=_seniority):
-            node = self._store.nodes.named("", case.name)
-            finding = (
-                self._finding(case, now) if (node or case.spec.domain) and not disabled else case.finding
-            )
-            if finding.state is State.QUARANTINED and finding.basis is not Basis.ADMIN:
-                if case.spec.domain and case.spec.domain not in self._quarantined_domains:
-                    finding = _capped(finding, "domains may cover no more than half of the nodes")
-                elif node and not any(node.labels.get(d.key) == d.value for d in self._quarantined_domains):
-                    if room <= 0:
-                        finding = _capped(finding, "nodeHealth.maxQuarantinedPercent is used up")
-                    room -= 1
-            self._keep_incident(case, finding, now)
-            before, case.status = case.status, case.status_for(finding, now)
-            if case.status != before:
-                changes.append(Change(case, before))
-        return changes
-
-    def _finding(self, case: Case, now: float) -> Finding:
-        if override := case.override(now):
-            basis = Basis.ADMIN if override is Override.QUARANTINE else Basis.PROBE
-            return Finding(*overridden(override, case.spec.note), basis)
-        faults = list(case.faults.values())
-        if enforced := [
-            f for f in faults if f.basis is Basis.PROBE or self._store.defaults.crashes is Mode.ENFORCE
-        ]:
-            return quarantine_for(enforced)
-        if faults:
-            reported = quarantine_for(faults)
-            text = f"{reported.message} With `crashes: Enforce` it would be quarantined."
-            return reported._replace(state=State.SUSPECT, message=text)
-        return case.finding_without_faults
-
-    def _keep_incident(self, case: Case, finding: Finding, now: float) -> None:
-        log, store = case.incidents, self._store
-        if finding.state is not State.QUARANTINED:
-            self._lost.finish(case, now)
-            log.end(now)
-            return
-        if log.open is None or log.open.scope != finding.scope:
-            nodes = [node] if (node := store.nodes.named("", case.name)) else []
-            if node and any(other.spec.domain and other.incidents.open for other in self._cases_on(node)):
-                nodes = []  # Its zone's or pool's incident counts it.
-            elif case.spec.domain:
-                skipped = {
-                    other.name for other in self.cases.values() if other.faults or other.incidents.open
-                }
-                nodes = [node for node in nodes_in(case.spec.domain, store) if node.name not in skipped]
-            gpus = gpus_taken_out(nodes, finding.scope)
-            if log.open:
-                log.open = replace(log.open, scope=finding.scope, gpus=max(gpus, log.open.gpus))
-            else:
-                incident = Incident(
-                    first_failure=case.first_failure if case.faults and case.first_failure else now,
-                    since=now,
-                    reason=finding.reason,
-                    basis=finding.basis,
-                    scope=finding.scope,
-                    mode=str(quarantine_mode(store, now)),
-                    nodes=len(nodes),
-                    gpus=gpus,
-                    domains=tuple(map(str, domains_of(node, store))) if node else None,
-                )
-                log.begin(incident)
-        for uid, accuser in list(case.accusers.items()):
-            if not accuser.probes.isdisjoint(case.faults):
-                del case.accusers[uid]
-                if not accuser.pod.host_network or in_scope(accuser.pod, finding.scope, store):
-                    self._lost.add(LostPod(case, accuser.pod, now, self._closed_since(accuser.pod)), now)
-
-    def _closed_since(self, pod: Pod) -> float:
-        """Return when the oldest open quarantine began that keeps pods like this one off its node."""
-        node = self._store.nodes.named("", pod.node)
-        incidents = filter(None, (case.incidents.open for case in self._cases_on(node))) if node else ()
-        return min((i.since for i in incidents if in_scope(pod, i.scope, self._store)), default=math.inf)
-
-
-def _seniority(case: Case) -> tuple[bool, float, str]:
-    """Order cases so that those already quarantined keep their place under the cap."""
-    oldest = min((fault.since for fault in case.faults.values()), default=0.0)
-    return case.status.state is not State.QUARANTINED, oldest, case.name
-
-
-def _capped(finding: Finding, why: str) -> Finding:
-    text = f"Not quarantined, because {why}. {finding.message}"
-    return finding._replace(state=State.SUSPECT, reason=Reason.CAP_REACHED, message=text)

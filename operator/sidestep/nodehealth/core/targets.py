@@ -1,6 +1,9 @@
 """Which nodes may be probed, and which of them could run a given probe."""
 
+from collections.abc import Iterable
+
 from sidestep.model.base.names import PROBE_LABEL, QUARANTINE_TAINT, UNPROVEN_TAINT
+from sidestep.model.base.quantity import ONE
 from sidestep.model.cluster.device_class import DeviceClass
 from sidestep.model.cluster.node import Node
 from sidestep.model.crds.health_settings import POOL_LABELS, ZONE_LABEL
@@ -38,6 +41,11 @@ _PASSING_TAINTS = ("node.kubernetes.io/", QUARANTINE_TAINT, *_START_UP_TAINTS, *
 Pool = tuple[tuple[str, str], ...]
 
 
+def pool_labels(node: Node, keys: Iterable[str] = POOL_LABELS) -> Pool:
+    """Return the labels that name the node's pool; by default those that its provider sets."""
+    return tuple(sorted((key, node.labels[key]) for key in keys if key in node.labels))
+
+
 def pool_of(node: Node, probe: Probe, store: Store) -> Pool:
     """Return what the nodes share that a check should find alike.
 
@@ -46,7 +54,7 @@ def pool_of(node: Node, probe: Probe, store: Store) -> Pool:
     keys = {*POOL_LABELS, *store.defaults.node_health.domain_labels, "kubernetes.io/arch"} - {ZONE_LABEL}
     keys.update(_GPU_MODEL_LABELS if probe.check == "gpu" else ())
     taints = ((taint.key, taint.value) for taint in node.taints if not taint.key.startswith(_PASSING_TAINTS))
-    return (*sorted((key, node.labels[key]) for key in keys if key in node.labels), *sorted(taints))
+    return (*pool_labels(node, keys), *sorted(taints))
 
 
 def why_not_probed(node: Node, store: Store, *, even_cordoned: bool = False) -> str:
@@ -105,6 +113,15 @@ def lists_device(probe: Probe, node: Node, store: Store) -> bool:
     )
     resource = probe.scope.resources[0]
     return resource in node.allocatable or (bool(store.slices_by_node[node.name]) and resource in backed)
+
+
+def free_devices(node: Node, resource: str, store: Store, *, once_stopped: bool = False) -> int:
+    """Count the devices that no user's pod holds; with `once_stopped`, also those of pods being deleted."""
+    if resource not in node.allocatable:  # DRA provides it, so only the scheduler can tell.
+        return 1
+    pods = (pod for pod in store.pods_on_node[node.name] if pod.live or not once_stopped)
+    held = sum(pod.requests.get(resource, 0) for pod in pods if PROBE_LABEL not in pod.labels)
+    return (node.allocatable[resource] - held) // ONE
 
 
 def may_be_scaled_down(node: Node, store: Store) -> bool:
