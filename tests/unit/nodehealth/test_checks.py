@@ -155,6 +155,18 @@ def test_three_failures_in_a_row_end_a_rest():
         assert fleet.quarantined == quarantined
 
 
+@pytest.mark.parametrize(("started_before", "quarantined"), [(True, ["n0"]), (False, [])])
+def test_only_the_success_of_a_pod_that_started_since_ends_such_a_run(started_before, quarantined):
+    fleet = rested()
+    older = [fleet.start("n0") for _ in range(3)]
+    for pod in older:
+        fleet.run(2)
+        fleet.crash("n0")
+        fleet.finish(pod if started_before else fleet.start("n0"))
+    fleet.run(20)
+    assert fleet.quarantined == quarantined
+
+
 def test_a_failure_of_another_kind_ends_a_rest():
     fleet = rested()
     fleet.monitor.accuse(fleet.start("n0"), Accusation("NotReady", "", False, True), fleet.now)

@@ -46,6 +46,8 @@ class Waiting:
     # Failures since the last success, and of those the ones since the last check.
     in_a_row: int = 0
     unchecked_in_a_row: int = 0
+    # When the first of those pods started.
+    first_started_at: float = 0.0
     # Up to two of the namespaces of those failures.
     namespaces: frozenset[str] = frozenset()
     passes: int = 0
@@ -77,6 +79,8 @@ class CheckQueue:
     def failed(self, node: str, uid: str, probe: Probe, failure: Failure) -> bool:
         """Take a failure on the node with this name and UID, and return whether a check is due."""
         waiting = self._nodes.setdefault(uid, {}).setdefault(probe.name, Waiting(probe))
+        if not waiting.in_a_row:
+            waiting.first_started_at = failure.pod.started_at
         waiting.in_a_row += 1
         if len(waiting.namespaces) < 2:
             waiting.namespaces |= {failure.pod.namespace}
@@ -90,8 +94,9 @@ class CheckQueue:
         return waiting.due_at <= failure.at
 
     def succeeded(self, uid: str, pod: Pod, concerns: Callable[[Probe], bool]) -> None:
+        """End the node's run of failures, unless the pod is older than those and so may predate the fault."""
         for waiting in self._nodes.get(uid, {}).values():
-            if waiting.in_a_row and concerns(waiting.probe):
+            if waiting.in_a_row and pod.started_at >= waiting.first_started_at and concerns(waiting.probe):
                 waiting.in_a_row = waiting.unchecked_in_a_row = 0
                 waiting.namespaces = frozenset()
                 waiting.in_vain -= {pod.namespace}
