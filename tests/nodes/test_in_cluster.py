@@ -7,6 +7,7 @@ from pathlib import Path
 from sidestep.model.base.names import QUARANTINE_TAINT
 from tests.nodes.workloads import only_on, replicas, runs, set_policy
 from tests.support import build
+from tests.support.bundles import Bundle
 from tests.support.health import becomes, marks, prefers, probe_pods, quarantined
 from tests.support.kube import consistently, eventually
 from tests.support.webhook import answered
@@ -36,7 +37,7 @@ def operator_processes():
     return found
 
 
-def test_two_confined_replicas_run_with_in_cluster_credentials(cluster, kube):
+def test_two_confined_replicas_run_with_in_cluster_credentials(cluster, kube, tmp_path):
     pods = replicas(kube)
     lease = eventually(lambda: kube.get("Lease", "sidestep", HOME))
     assert lease["spec"]["holderIdentity"].partition("_")[0] in {pod["metadata"]["name"] for pod in pods}
@@ -48,9 +49,12 @@ def test_two_confined_replicas_run_with_in_cluster_credentials(cluster, kube):
             assert b"sidestep_ready 1.0" in response.read()
 
     eventually(lambda: answered(kube))
-    result = sidestep("doctor", "-o", "json", kubeconfig=cluster.kubeconfig)
+    result = sidestep("doctor", "-o", "json", "--bundle", tmp_path / "b.tgz", kubeconfig=cluster.kubeconfig)
     assert [check for check in json.loads(result.stdout)["checks"] if check["status"] != "ok"] == []
     assert result.returncode == 0
+    bundle = Bundle(tmp_path / "b.tgz")
+    assert bundle.missing("notRead") == {}
+    assert all("Ready, with" in bundle.texts[f"logs/{pod['metadata']['name']}.log"] for pod in pods)
 
 
 def test_a_rolling_restart_leaves_no_request_unanswered(kube):
