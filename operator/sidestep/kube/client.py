@@ -40,6 +40,11 @@ class ApiError(SidestepError):
         """Whether someone else changed or deleted the object first."""
         return self.status in (404, 409)
 
+    @property
+    def transient(self) -> bool:
+        """Whether the server was unreachable, overloaded or failing, so that another try may work."""
+        return self.status in (0, 429) or self.status >= 500
+
 
 def if_unchanged(version: int | str) -> Json:
     """Return a JSON patch operation that makes the patch conflict if the resourceVersion has changed."""

@@ -125,6 +125,27 @@ def test_every_kind_of_job_leaves_a_node_that_refuses_only_it(world, kube):
             assert len({pod["spec"]["nodeName"] for pod in failed}) == len(failed), name
 
 
+def test_jobs_that_each_meet_one_of_four_bad_nodes_do_not_try_the_others(world, kube):
+    """Probes pass on all four. They attract the Jobs as empty nodes would, and could use up every retry."""
+    bad = ["n0", "n1", "n2", "n3"]
+    world.nodes(6, **dict.fromkeys(bad, "sysctl"))
+    start(world)
+
+    def term(*nodes):
+        requirement = {"key": "kubernetes.io/hostname", "operator": "In", "values": nodes}
+        return {"weight": 50, "preference": {"matchExpressions": [requirement]}}
+
+    with no_scheduling(world):
+        for node in bad:
+            liked = {"preferredDuringSchedulingIgnoredDuringExecution": [term(node), term(*bad)]}
+            kube.create(
+                build.job(node, job_spec=ONCE, pod_annotations=DONE, affinity={"nodeAffinity": liked})
+            )
+        eventually(lambda: len(kube.pods()) == len(bad))
+    all_complete(kube)
+    assert {pod["spec"]["nodeName"] for pod in kube.pods(phase="Failed")} == set(bad)
+
+
 def test_the_cap_holds_across_replicas_and_a_restart(world, kube):
     """Each pod waits behind a gate, so that the test decides which replica sees it fail."""
     world.nodes(6)

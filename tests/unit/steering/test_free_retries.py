@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from sidestep.kube.client import ApiError
 from sidestep.model.base import names
+from sidestep.model.base.record import Ref
 from sidestep.model.base.times import format_time
 from sidestep.model.crds.detour import Trial
 from sidestep.model.crds.nodehealth import Basis, NodeHealth, Scope, State, Status
-from sidestep.model.crds.retry_ledger import RetryState
+from sidestep.model.crds.retry_ledger import Retry, RetryLedger, RetryState
 from sidestep.model.pods.owner import parse_owner
 from sidestep.steering.controller.retry_ledgers import RetryLedgers
 from sidestep.steering.controller.retry_webhook import RetryWebhook
@@ -55,17 +56,19 @@ class Ledgers:
     """Stores RetryLedgers as the API server does, for all replicas."""
 
     def __init__(self):
-        self.body, self.error = None, None
+        self.body, self.errors = None, []
 
     async def create(self, resource, body, **_):
         await asyncio.sleep(0)
-        if self.error or self.body:
-            raise self.error or ApiError(409, "exists")
+        if self.errors or self.body:
+            raise self.errors.pop(0) if self.errors else ApiError(409, "exists")
         self.body = copy.deepcopy(body)
         return self._stored()
 
     async def patch(self, resource, namespace, name, patch, **_):
         await asyncio.sleep(0)
+        if self.errors:
+            raise self.errors.pop(0)
         self.body["status"]["retries"] += [operation["value"] for operation in patch]
         return self._stored()
 
@@ -85,11 +88,14 @@ class Replica(Scene):
             self.owner.ref, {"metadata": meta, "spec": {"backoffLimit": 0, **(spec or {})}}
         )
         self.api = api or Ledgers()
-        clock = SimpleNamespace(now=lambda: self.now, monotonic=lambda: self.now)
+        clock = SimpleNamespace(now=lambda: self.now, monotonic=lambda: self.now, sleep=self._sleep)
         owners = SimpleNamespace(chain=self._chain)
         runtime = SimpleNamespace(clock=clock, store=self.store, writer=self.api, owners=owners)
         self.cache = DetourCache(self.store, clock.now)
         self.webhook = RetryWebhook(runtime, self.cache, RetryLedgers(runtime))
+
+    async def _sleep(self, seconds):
+        self.now += seconds
 
     async def _chain(self, *_, **__):
         return (self.owner,)
@@ -343,9 +349,37 @@ def test_a_start_error_that_may_come_after_the_programs_start_is_charged(message
     assert "may have started" in Replica().fail(STUCK, status("Failed", container(ended, **ID)))
 
 
-def test_without_a_stored_count_there_is_no_free_retry():
+@pytest.mark.parametrize(
+    ("error", "wait"),
+    [
+        (ApiError(429, "throttled", retry_after=1), 1),
+        (ApiError(0, "reset"), 0.1),
+        (ApiError(504, "etcd"), 0.1),
+    ],
+)
+def test_a_passing_error_of_the_api_server_fails_no_job(error, wait):
     replica = Replica()
-    replica.api.error = ApiError(503, "unavailable")
+    replica.api.errors, began = [error], replica.now
+    assert (replica.fail(), replica.states) == ("free", [RetryState.RESERVED])
+    assert replica.now - began == pytest.approx(wait, abs=0.01)
+
+
+def test_a_review_that_runs_out_of_time_does_not_take_the_others_entries_with_it():
+    replica = Replica(spec={"parallelism": 3})
+
+    async def at_once():
+        first, second, third = (asyncio.create_task(replica.answer(replica.request())) for _ in range(3))
+        await first
+        second.cancel()  # It has just begun the write that it shares with the third.
+        return await third
+
+    assert asyncio.run(at_once()) == "free"
+
+
+@pytest.mark.parametrize("errors", [[ApiError(503, "unavailable")] * 3, [ApiError(403, "forbidden")]])
+def test_without_a_stored_count_there_is_no_free_retry(errors):
+    replica = Replica()
+    replica.api.errors = list(errors)
     with pytest.raises(ApiError):  # The server then admits the write unchanged.
         replica.fail()
 
@@ -383,3 +417,26 @@ def test_the_ledger_alone_keeps_the_next_pod_off_every_node_that_took_a_free_ret
     assert set(replica.avoidance().required) == {"n0", "n1", "n2"}
     replica.now += 61
     assert not replica.avoidance().required
+
+
+def other_job(replica, node, *, namespace="ns", ago=0, state=RetryState.USED):
+    retry, name = Retry(pod_uid=node, node=node, at=replica.now - ago, state=state), f"failed-on-{node}"
+    job = Ref("batch/v1", "Job", name, name)
+    ledger = RetryLedger(namespace=namespace, name=name, uid=name, job=job, retries=(retry,))
+    replica.store.retry_ledgers.put(ledger)
+
+
+def test_after_a_free_retry_a_job_prefers_to_avoid_where_others_have_just_had_one():
+    replica = Replica()
+    other_job(replica, "n1")
+    assert not replica.avoidance().doubted
+    replica.fail(node="n0")
+    assert (replica.avoidance().required, replica.avoidance().doubted) == (("n0",), ("n1",))
+
+
+@pytest.mark.parametrize("other", [{"namespace": "tenant"}, {"ago": 61}, {"state": RetryState.OBSERVED}])
+def test_only_recent_free_retries_in_its_own_namespace_steer_another_job(other):
+    replica = Replica()
+    other_job(replica, "n1", **other)
+    replica.fail(node="n0")
+    assert not replica.avoidance().doubted

@@ -38,6 +38,11 @@ class Retry(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     # Counting the pod would have failed the Job.
     saves: bool = False
 
+    @property
+    def is_taken(self) -> bool:
+        """Whether it counts towards the cap."""
+        return self.state in (RetryState.RESERVED, RetryState.USED)
+
 
 class RetryLedger(Record, frozen=True, kw_only=True, gc=False):
     """A Job's entries, oldest first. Two replicas can append the same pod, or one more than the cap."""
@@ -52,7 +57,7 @@ class RetryLedger(Record, frozen=True, kw_only=True, gc=False):
         """By pod UID, oldest first, the entries that count towards the cap."""
         found: dict[str, Retry] = {}
         for retry in self.retries:
-            if retry.state in (RetryState.RESERVED, RetryState.USED):
+            if retry.is_taken:
                 found.setdefault(retry.pod_uid, retry)
         return found
 

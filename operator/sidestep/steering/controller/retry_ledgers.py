@@ -34,9 +34,9 @@ class _Runtime(HasClock, HasStore, HasWriter, Protocol):
 
 @dataclass
 class _Batch:
-    """The entries that wait for the write under way, and will share the next one."""
+    """A Job's entries that are not stored yet. Those that wait for a write will share the next one."""
 
-    retries: list[Retry] = field(default_factory=list)
+    retries: set[Retry] = field(default_factory=set)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -58,11 +58,16 @@ class RetryLedgers:
         """
         assert pod.controller
         batch = self._batches.setdefault(pod.controller.uid, _Batch())
-        batch.retries.append(retry)
-        async with batch.lock:
-            retries, batch.retries = batch.retries, []
-            if retries:
-                sources.RETRY_LEDGERS.put(self._store, await self._write(pod, pod.controller, retries))
+        batch.retries.add(retry)
+        try:
+            async with batch.lock:
+                # If a shared write fails or runs out of time, its other entries go into the next.
+                if retry in batch.retries:
+                    retries = sorted(batch.retries, key=lambda entry: entry.at)
+                    sources.RETRY_LEDGERS.put(self._store, await self._write(pod, pod.controller, retries))
+                    batch.retries.difference_update(retries)
+        finally:
+            batch.retries.discard(retry)
 
     async def _write(self, pod: Pod, job: Ref, retries: list[Retry]) -> Json:
         writer = self._runtime.writer

@@ -4,12 +4,13 @@ from typing import Protocol
 
 from cachetools import TTLCache
 
+from sidestep.kube.client import ApiError
 from sidestep.model.base import names
 from sidestep.model.base.modes import Mode
 from sidestep.model.base.record import Json
 from sidestep.model.workloads.workload import workload_of
 from sidestep.runtime.admission import ADMIT, Answer
-from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore
+from sidestep.runtime.manager import HasClient, HasClock, HasOwners, HasStore, retry_delay
 from sidestep.steering.controller.retry_ledgers import RetryLedgers
 from sidestep.steering.controller.webhook import owner_chain
 from sidestep.steering.core import free_retries
@@ -23,6 +24,8 @@ _REPEATED_AFTER = 5.0
 _ENDED_POD_REPEATED_AFTER = 45.0
 # This leaves time to write the ledger.
 _LOOKUP_SECONDS = 3.5
+# The waits between tries, where the API server names none. The review's own time limit ends them too.
+_PAUSES = (0.1, 0.5)
 
 
 class _Runtime(HasClient, HasClock, HasOwners, HasStore, Protocol):
@@ -51,11 +54,22 @@ class RetryWebhook:
         if reason:
             verdict: Verdict | None = Verdict(Outcome.FREE, reason)
         else:
-            verdict = await self._decide(write)
+            verdict = await self._decide_despite_errors(write)
         if not (patch := _patch(request["object"]["metadata"], verdict) if verdict else []):
             return ADMIT
         self._patched_at.setdefault(write.pod.uid, clock.monotonic())
         return Answer(patch=patch)
+
+    async def _decide_despite_errors(self, write: FinalWrite) -> Verdict | None:
+        """Decide, and try again after a passing error: the kubelet makes this write only once."""
+        for pause in _PAUSES:
+            try:
+                return await self._decide(write)
+            except (ApiError, TimeoutError) as error:
+                if isinstance(error, ApiError) and not error.transient:
+                    raise
+                await self._runtime.clock.sleep(retry_delay(error, pause))
+        return await self._decide(write)
 
     async def _decide(self, write: FinalWrite) -> Verdict | None:
         """Return the verdict once the ledger has it, or None if the pod is to be left as it is."""

@@ -17,7 +17,7 @@ from sidestep.model.workloads.workload import PodWorkload
 from sidestep.nodehealth.verdict.suspects import is_current
 from sidestep.scheduling.eligibility import Eligible
 from sidestep.scheduling.fit import may_preempt
-from sidestep.steering.core.free_retries import recent_records
+from sidestep.steering.core.free_retries import failed_other_jobs, recent_records
 from sidestep.steering.core.node_match import label_value
 from sidestep.steering.core.pod_checks import PodChecks
 from sidestep.steering.core.quarantines import (
@@ -53,7 +53,8 @@ class Avoidance(NamedTuple):
     release: str = ""
     # The preferred ones that only the risk of a preemption, or of an endless wait, keeps from being required.
     too_risky: tuple[str, ...] = ()
-    # Further nodes to prefer against, for a doubt or an experiment. No eviction or back-off depends on them.
+    # Further nodes to prefer against, for a doubt, an experiment or other Jobs' free retries. No eviction or
+    # back-off depends on them.
     doubted: tuple[str, ...] = ()
 
     @property
@@ -93,7 +94,8 @@ def choose(
     if choice.required:
         choice.add_release_label(ahead)
     result = choice.result()
-    if doubted := steering_preferences(pod, store, now, crashes=workload.settings.crashes):
+    doubted = steering_preferences(pod, store, now, crashes=workload.settings.crashes)
+    if doubted := [*dict.fromkeys((*doubted, *failed_other_jobs(pod, store, now)))]:
         return result._replace(doubted=_worth_a_term(doubted, result, pod, workload, store, checks))
     return result
 

@@ -29,6 +29,8 @@ from sidestep.nodehealth.verdict.quarantine import quarantines_for
 DEADLINE_EXCEEDED = "DeadlineExceeded"
 # For this many seconds a free retry keeps the Job's pods off its node. A Detour or a quarantine takes over.
 _AVOID_FOR = 60.0
+# A pod prefers to avoid at most this many nodes for other Jobs' free retries, which bounds its patch.
+_MAX_SHARED = 50
 
 
 class Outcome(enum.Enum):
@@ -268,7 +270,28 @@ def recent_records(pod: Pod, store: Store, now: float) -> list[NodeRecord]:
     ledger = ledger_of(pod, store)
     records = {
         retry.node: NodeRecord(name=retry.node, revision=pod.revision)
-        for retry in (ledger.taken.values() if ledger else ())
-        if now < retry.at + _AVOID_FOR and store.nodes.named("", retry.node)
+        for retry in (_recent(ledger, now) if ledger else ())
+        if store.nodes.named("", retry.node)
     }
     return list(reversed(records.values()))
+
+
+def failed_other_jobs(pod: Pod, store: Store, now: float) -> list[str]:
+    """Return the nodes that have just cost the namespace's Jobs a free retry, if this Job has had one too.
+
+    Nodes on which pods fail are the emptiest, so the scheduler would lead each Job from one to the next until
+    its free retries were used up. A probe's verdict may come too late for that, or find nothing.
+    """
+    own = ledger_of(pod, store)
+    if pod.exempt or not (own and _recent(own, now)):
+        return []
+    retries = [
+        retry for ledger in store.retry_ledgers.within(pod.namespace) for retry in _recent(ledger, now)
+    ]
+    retries.sort(key=lambda retry: -retry.at)
+    return [*dict.fromkeys(retry.node for retry in retries)][:_MAX_SHARED]
+
+
+def _recent(ledger: RetryLedger, now: float) -> list[Retry]:
+    """Return the free retries that still steer pods, oldest first."""
+    return [retry for retry in ledger.retries if retry.is_taken and now < retry.at + _AVOID_FOR]
