@@ -29,6 +29,7 @@ QUOTA = 'pods "web-" is forbidden: exceeded quota: team'
 LIMIT_RANGE = 'pods "web-" is forbidden: maximum cpu usage per Container is 50m, but limit is 1'
 # The seconds before a controller's first retry, and between its later ones at most.
 BACK_OFF = {"ReplicaSet": (0.005, 1000), "Job": (1, 60)}
+API_VERSION = {"ReplicaSet": "apps/v1", "Job": "batch/v1"}
 
 
 class Namespace:
@@ -46,6 +47,8 @@ class Namespace:
         # Pods that our patch has cost, and those that were created with it and without.
         self.lost = self.steered = self.unsteered = 0
         self.last_created_at = 0.0
+        # The seconds until a replica's watch shows a pod.
+        self.lag = 0.02
 
     def restart(self):
         stores, self.stores = self.stores, [Store() for _ in self.stores]
@@ -99,7 +102,7 @@ class Namespace:
         }
         for store in self.stores:
             pod = Pod(name=name or prefix + uid, uid=uid, **fields)
-            asyncio.get_running_loop().call_later(0.02, store.pods.put, pod)
+            asyncio.get_running_loop().call_later(self.lag, store.pods.put, pod)
         return True
 
     async def bare(self, at, **pod):
@@ -110,7 +113,7 @@ class Namespace:
         await asyncio.sleep(at)
         name, (delay, longest) = f"owner{next(self.numbers)}", BACK_OFF[kind]
         while pods and tries:
-            if await self.create_pod(owner=Ref("v1", kind, name, name), **pod):
+            if await self.create_pod(owner=Ref(API_VERSION[kind], kind, name, name), **pod):
                 pods -= 1
             else:
                 await asyncio.sleep(delay)
@@ -241,6 +244,13 @@ def test_jobs_that_fail_for_their_own_reasons_neither_hide_a_refusal_nor_feign_o
     first = rng.uniform(0, 29)
     n.play(*jobs, *(n.bare(first + number * every) for number in range(6)))
     assert bool(n.stops) == bool(refuses) and n.lost <= 4
+
+
+def test_a_storm_of_jobs_is_steered_though_the_watch_lags():
+    n = Namespace()
+    n.lag = 3
+    n.play(*(n.controller(number / 20, "Job") for number in range(100)))
+    assert (n.stops, n.steered, n.unsteered) == ([], 100, 0)
 
 
 def test_a_steered_pod_that_was_only_slow_takes_a_verdict_back():

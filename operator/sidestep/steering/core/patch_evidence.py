@@ -93,7 +93,10 @@ class PatchEvidence:
             return False
         # Under suspicion nothing is waited for, so that a burst loses only one more pod.
         again = self.suspected and own is not None and bool(own.patched_at)
-        return again or sum(at <= now - _MISSING_AFTER for at in self._outstanding(pod)) >= 2
+        # In a storm many pods are merely slow, and a control is likely to land on a bad node.
+        # A controller that is known to try again can afford to wait until its own pods are missing.
+        missing = (own.patched_at if own else []) if _tries_again(pod) else self._outstanding(pod)
+        return again or sum(at <= now - _MISSING_AFTER for at in missing) >= 2
 
     def start_control(self, pod: Pod, prefix: str, error: str, now: float) -> bool:
         """Make the pod a control, unless `error`, its controller's last, points to another cause.
@@ -166,6 +169,10 @@ class PatchEvidence:
             del self._creators[next(iter(self._creators))]
         self._creators[pod.revision] = creator
         return creator
+
+
+def _tries_again(pod: Pod) -> bool:
+    return pod.controller is not None and pod.controller.group in ("apps", "batch")
 
 
 def controller_uid(pod: Pod) -> str:
