@@ -15,7 +15,17 @@ from sidestep.model.base.selectors import Requirement, only_node
 from sidestep.model.cluster.claim import Claim, Consumer
 from sidestep.model.cluster.device_slice import DeviceSlice
 from sidestep.model.cluster.namespace import Namespace
-from sidestep.model.crds.nodehealth import Domain, NodeHealth, Override, Reason, Scope, Spec, State, Status
+from sidestep.model.crds.nodehealth import (
+    Domain,
+    Doubt,
+    NodeHealth,
+    Override,
+    Reason,
+    Scope,
+    Spec,
+    State,
+    Status,
+)
 from sidestep.model.pods.containers import Trouble
 from sidestep.model.pods.exclusions import PREFERRED, parse_exclusions, without
 from sidestep.model.pods.placement import Placement
@@ -281,6 +291,28 @@ def test_a_storm_of_workloads_writes_no_detour_if_the_quarantine_follows():
     assert len(steered) == 100 and all(steered)
     assert not rig.api.writes
     assert not rig.cache.concerns("ns") and not list(rig.failures)
+
+
+def test_a_later_failure_on_another_node_waits_for_that_nodes_probe_too():
+    rig = probing_rig()
+    second = replace(rig.store.node_health.named("", "n0"), name="n1", uid="n1")
+    rig.run_for(
+        20,
+        (1, lambda: rig.pod("n0", **REJECTED)),
+        (5, lambda: rig.pod("n1", **REJECTED)),
+        (6, lambda: rig.store.node_health.put(second)),
+        (8, lambda: rig.quarantine("n0")),
+        (13, lambda: rig.quarantine("n1")),
+    )
+    assert not rig.api.writes and not rig.cache.concerns("ns")
+
+
+def test_the_write_waits_longer_once_a_probe_has_failed():
+    rig = probing_rig()
+    record = rig.store.node_health.named("", "n0")
+    rig.store.node_health.put(replace(record, status=replace(record.status, doubt=Doubt(until=rig.now + 60))))
+    rig.run_for(35, (1, lambda: rig.pod("n0", **REJECTED)))
+    assert rig.api.writes[0] == pytest.approx(31, abs=0.6)
 
 
 @pytest.mark.parametrize(("failures", "written_at"), [((1,), 11), ((1, 2.1, 3.1), 3.1)])

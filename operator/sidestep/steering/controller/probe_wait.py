@@ -18,20 +18,23 @@ from sidestep.steering.core.snapshot import Snapshot
 
 # Seconds between looks at a workload that waits.
 POLL = 0.5
-# The longest wait for a NodeHealth to show that probing has begun, and for its result.
+# From the first failure on a node, the longest wait for its NodeHealth to show that probing has begun, and
+# for the result.
 _FOR_START, _FOR_RESULT = 2.0, 10.0
+# Probes queue behind a storm's pods. Once one has failed, every replica has new pods prefer other nodes.
+_FOR_RESULT_IN_DOUBT = 30.0
 # One replacement can be quicker than the draft. A second failure shows that another replica admits them.
 _LATER_FAILURES = 2
 
 
 class ProbeWait:
-    """Remembers, for each waiting workload, when the wait began and which pods it had then."""
+    """Remembers, for each waiting workload, which pods it had when the wait began."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock
-        self._began: TTLCache[Key, tuple[float, set[str]]] = TTLCache(
-            maxsize=10_000, ttl=6 * _FOR_RESULT, timer=clock.monotonic
+        self._pods_before: TTLCache[Key, set[str]] = TTLCache(
+            maxsize=10_000, ttl=2 * _FOR_RESULT_IN_DOUBT, timer=clock.monotonic
         )
 
     def holds(self, key: Key, snapshot: Snapshot, plan: Plan) -> bool:
@@ -40,12 +43,12 @@ class ProbeWait:
         if not detour.nodes or detour.backoffs or plan.evictions or not self._quarantines_can_follow():
             return False
         failed = {m.pod.uid: m.pod.node for m in (*snapshot.failures, *snapshot.drafted)}
-        since, pods = self._began.setdefault(key, (now, {*failed, *(m.pod.uid for m in snapshot.members)}))
+        pods = self._pods_before.setdefault(key, {*failed, *(m.pod.uid for m in snapshot.members)})
         later = [node for uid, node in failed.items() if uid not in pods]
         # A stored Detour would not have prevented the first failure on another node.
         new_nodes = set(later) - {node for uid, node in failed.items() if uid in pods}
         return len(later) - len(new_nodes) < _LATER_FAILURES and all(
-            self._awaits_result(record.name, since, now) for record in detour.nodes
+            self._awaits_result(record.name, record.since, now) for record in detour.nodes
         )
 
     def _quarantines_can_follow(self) -> bool:
@@ -57,6 +60,7 @@ class ProbeWait:
     def _awaits_result(self, node: str, since: float, now: float) -> bool:
         verdict = verdict_on(node, self._store, now)
         if verdict.state is State.SUSPECT:
-            return verdict.probe is Probing.RUNNING and now < since + _FOR_RESULT
+            longest = _FOR_RESULT_IN_DOUBT if verdict.doubt else _FOR_RESULT
+            return verdict.probe is Probing.RUNNING and now < since + longest
         sound = verdict.override is Override.TRUST or verdict.passed_since(since - _FOR_RESULT)
         return not sound and now < since + _FOR_START
