@@ -15,6 +15,7 @@ from benchmarks import (
     events,
     finished,
     in_force,
+    job_storm,
     limit,
     page,
     recovery,
@@ -27,6 +28,7 @@ from sidestep.cli.output import print_table
 
 USUAL = (
     storm,
+    job_storm,
     events,
     creation,
     finished,

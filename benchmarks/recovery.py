@@ -5,32 +5,49 @@ import statistics
 import time
 
 from benchmarks.rig import Row, rig
-from sidestep.kube.resources import DETOURS, PODS
+from sidestep.kube.resources import PODS
 from tests.support import build
 from tests.support.kube import Refused, eventually
 
 ROUNDS = 7
 PATIENCE = 10
+# Only the answer has a generated name.
+POD_CREATES = {"level": "RequestResponse", "verbs": ["create"], "resources": [{"resources": ["pods"]}]}
+
+
+def after_the_record(world, failed):
+    """Counts the failed pods that were asked for after the Detour was stored, and those then under way.
+
+    A pod's admission comes before its own write, so one can be stored after a record that it never saw.
+    """
+    creates = [
+        entry
+        for entry in world.audited()
+        if entry["verb"] == "create" and entry["objectRef"].get("namespace") == world.kube.namespace
+    ]
+    stored = next((e["stageTimestamp"] for e in creates if e["objectRef"]["resource"] == "detours"), None)
+    pods = [e for e in creates if e.get("responseObject", {}).get("metadata", {}).get("name") in failed]
+    assert len(pods) == len(failed), "the audit log lacks a pod"
+    if stored is None:
+        return 0, 0
+    late = sum(entry["requestReceivedTimestamp"] > stored for entry in pods)
+    return late, sum(entry["stageTimestamp"] > stored for entry in pods) - late
 
 
 def attempt(world, annotations, *, evict=False):
     kube = world.kube
     kube.namespace = namespace = world.add_namespace()
-    born, running, failed, recorded = {}, {}, set(), []
+    running, failed = {}, set()
 
     def on_pod(kind, pod, at):
         name, phase = pod["metadata"]["name"], pod["status"]["phase"]
-        born.setdefault(name, int(pod["metadata"]["resourceVersion"]))
         if phase == "Running":
             running.setdefault(name, at)
         elif phase == "Failed":
             failed.add(name)
 
-    def on_detour(kind, detour, at):
-        recorded.append(int(detour["metadata"]["resourceVersion"]))
-
     evicted = set()
-    with world.watching(PODS, on_pod, namespace), world.watching(DETOURS, on_detour, namespace):
+    with world.watching(PODS, on_pod, namespace):
         started = time.time()
         kube.create(build.deployment("web", 30, annotations, requests={"cpu": "2", "memory": "8Gi"}))
         while len(running) < 30 and time.time() < started + PATIENCE:
@@ -42,13 +59,12 @@ def attempt(world, annotations, *, evict=False):
                     kube.call("POST", kube.path("Pod", name, sub="eviction"), eviction)
     kube.delete("Deployment", "web")
     eventually(lambda: not kube.list("Pod"), 300)
-    # Both resourceVersions are revisions of the one etcd.
-    late = sum(born[name] > recorded[0] for name in failed) if recorded else 0
+    late = after_the_record(world, failed) if annotations == build.STEER else None
     return max(running.values()) - started, len(running), len(failed), late
 
 
 def run():
-    with rig() as world:
+    with rig(audit_rules=[POD_CREATES]) as world:
         world.nodes(10, n3="reject")
         _, alone, alone_failed, _ = attempt(world, {})
         _, evicting, evicting_failed, _ = attempt(world, {}, evict=True)
@@ -78,7 +94,9 @@ def run():
         f"no operator: {alone_failed}, {alone} running after {PATIENCE} s",
     )
     yield Row("", "", f"evicting only: {evicting_failed}, {evicting} running after {PATIENCE} s")
-    yield Row("  created after the record, landed there", str(sum(late)), "", "none", not sum(late))
+    asked_after, under_way = map(sum, zip(*late, strict=True))
+    yield Row("  asked for after the record, landed there", str(asked_after), "", "none", not asked_after)
+    yield Row("  being created as it was stored, landed there", str(under_way))
     yield Row(
         "  Detour writes, only observing the loop",
         str(writes),

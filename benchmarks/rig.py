@@ -53,10 +53,10 @@ class Rig(World):
         return sum(verb not in ("get", "list") and resource in (None, what) for verb, what in self.calls())
 
     def failed_open(self):
-        """How often the API server has admitted a pod without the steering webhook's answer."""
+        """How often the API server has gone on without the answer of one of the webhooks."""
         text = self.kube.text("/metrics")
         assert 'apiserver_admission_webhook_request_total{code="200",name="steer.sidestep.dev"' in text
-        counts = re.findall(r'^apiserver_admission_webhook_fail_open_count\{name="steer.* (\d+)$', text, re.M)
+        counts = re.findall(r"^apiserver_admission_webhook_fail_open_count\{name=.* (\d+)$", text, re.M)
         return sum(map(int, counts))
 
     def halt(self, *components):
@@ -128,10 +128,10 @@ class Rig(World):
 
 
 @contextlib.contextmanager
-def rig(api_flags=()):
+def rig(api_flags=(), audit_rules=()):
     with tempfile.TemporaryDirectory() as folder:
         policy, log = Path(folder, "policy.json"), Path(folder, "audit.log")
-        rules = [{"level": "Metadata", "users": [f"system:serviceaccount:{HOME}:sidestep"]}]
+        rules = [{"level": "Metadata", "users": [f"system:serviceaccount:{HOME}:sidestep"]}, *audit_rules]
         header = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"]}
         policy.write_text(json.dumps({**header, "rules": rules}))
         audit = [f"--audit-policy-file={policy}", f"--audit-log-path={log}", "--audit-log-maxsize=10000"]
