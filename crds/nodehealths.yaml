@@ -82,7 +82,7 @@ spec:
                       devices: {type: integer, description: "How many GPUs the check had, if more than one. A pass with fewer does not release the node."}
                 doubt:
                   type: object
-                  description: Set from a probe's first failure until the verdict. Meanwhile new pods prefer other nodes.
+                  description: Set from a probe's first failure until the verdict, which may never come for a node that is alone in its pool. Meanwhile new pods prefer other nodes.
                   properties:
                     until: {type: string, format: date-time, description: When it ends at the latest.}
                     scope: *scope

@@ -618,8 +618,8 @@ spec:
                         with fewer does not release the node.'}
               doubt:
                 type: object
-                description: Set from a probe's first failure until the verdict. Meanwhile new pods prefer other
-                  nodes.
+                description: Set from a probe's first failure until the verdict, which may never come for a node
+                  that is alone in its pool. Meanwhile new pods prefer other nodes.
                 properties:
                   until: {type: string, format: date-time, description: When it ends at the latest.}
                   scope:
