@@ -19,7 +19,7 @@ tests:
       - {series: 'sidestep_certificate_expiry_timestamp_seconds{instance="b"}', values: 0x800}
       - {series: sidestep_nodes_suspect, values: 0x800}
       # One node fails, costs two pods, and is repaired within ten minutes.
-      - {series: sidestep_quarantine_oldest_age_seconds, values: 0x5 0+60x9 0x785}
+      - {series: 'sidestep_quarantine_age_seconds{node="a"}', values: _x5 0+60x9 stale}
       - {series: sidestep_quarantine_pods_lost_total, values: 0x5 2x795}
       - {series: sidestep_domains_quarantined, values: 0x800}
       - {series: 'sidestep_check_nodes_quarantined{check="dns"}', values: 0x5 1x3 0x790}
@@ -55,7 +55,7 @@ tests:
       - {series: 'sidestep_webhook_duration_seconds_bucket{webhook="steer",le="+Inf"}', values: 0+10x800}
       - {series: sidestep_certificate_expiry_timestamp_seconds, values: 90000x800}
       - {series: sidestep_nodes_suspect, values: 1x800}
-      - {series: sidestep_quarantine_oldest_age_seconds, values: 0+60x800}
+      - {series: 'sidestep_quarantine_age_seconds{node="a"}', values: 0+60x800}
       - {series: sidestep_quarantine_pods_lost_total, values: 0+1x800}
       - {series: sidestep_domains_quarantined, values: 1x800}
       - {series: 'sidestep_check_nodes_quarantined{check="dns"}', values: 1x800}
@@ -140,6 +140,34 @@ tests:
       - {expr: *stay_tainted, eval_time: 25m, exp_samples: *fires}
       - {expr: *stay_tainted, eval_time: 35m, exp_samples: []}
       - {expr: *stay_tainted, eval_time: 45m, exp_samples: *fires}
+
+  # scripts/check_alerts.py also renders these alerts as the example's message.
+  - name: one alert names each node or zone, its broken layer and the command, however many replicas report it
+    interval: 1m
+    input_series:
+      - series: sidestep_quarantine_age_seconds{instance="a",node="gpu-7",layer="dns",reason="DNSFails",problem="pods cannot resolve names"}
+        values: 0+60x20 stale
+      - series: sidestep_quarantine_age_seconds{instance="b",node="gpu-7",layer="dns",reason="DNSFails",problem="pods cannot resolve names"}
+        values: 0+60x20 stale
+      - series: sidestep_quarantine_age_seconds{domain="zone=a",layer="network",reason="FailedCreatePodSandBox",problem="pods get no network"}
+        values: 0+60x20 stale
+      - series: sidestep_quarantine_age_seconds{node="just-now",layer="disk",reason="DiskFull",problem="its disk is full"}
+        values: _x15 0+60x5 stale
+    alert_rule_test:
+      - alertname: SidestepNodeQuarantined
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: gpu-7, layer: dns, reason: DNSFails, problem: pods cannot resolve names, severity: warning}
+            exp_annotations:
+              summary: "gpu-7 is quarantined: pods cannot resolve names."
+              description: The broken layer is dns (DNSFails). Run `sidestep explain node/gpu-7`.
+              runbook: docs/runbook.md#sidestepnodequarantined
+          - exp_labels: {domain: zone=a, layer: network, reason: FailedCreatePodSandBox, problem: pods get no network, severity: warning}
+            exp_annotations:
+              summary: "zone=a is quarantined: pods get no network."
+              description: The broken layer is network (FailedCreatePodSandBox). Run `sidestep nodes`.
+              runbook: docs/runbook.md#sidestepnodequarantined
+      - {alertname: SidestepNodeQuarantined, eval_time: 22m, exp_alerts: []}
 
   - name: the alert names the layer and its cost
     interval: 1m

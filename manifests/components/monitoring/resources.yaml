@@ -148,10 +148,11 @@ spec:
       annotations: {summary: Sidestep has been paused for 12 hours., description: It only observes until `sidestep
           resume`., runbook: docs/runbook.md#sidesteppaused}
     - alert: SidestepNodeQuarantined
-      expr: max(sidestep_quarantine_oldest_age_seconds) > 15 * 60
+      expr: max by (node, domain, layer, reason, problem) (sidestep_quarantine_age_seconds) > 15 * 60
       labels: {severity: warning}
-      annotations: {summary: A node has been quarantined for over 15 minutes., description: It is released once
-          it works again. `sidestep nodes` names it and says what is wrong., runbook: docs/runbook.md#sidestepnodequarantined}
+      annotations: {summary: '{{ or $labels.node $labels.domain }} is quarantined: {{ $labels.problem }}.', description: 'The
+          broken layer is {{ $labels.layer }} ({{ $labels.reason }}). Run `sidestep {{ with $labels.node }}explain
+          node/{{ . }}{{ else }}nodes{{ end }}`.', runbook: docs/runbook.md#sidestepnodequarantined}
     - alert: SidestepNodeFailsChecks
       expr: round(sum by (check) (increase(sidestep_check_quarantine_pods_lost_total[1h]))) and max by (check) (sidestep_check_nodes_quarantined)
         > 0

@@ -1,8 +1,9 @@
-"""Metrics of node health. Each labelled series exists from the start, so that `increase()` sees its first."""
+"""Metrics of node health. Each counter's series exist from the start, so that `increase()` sees its first."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from sidestep.model.crds.nodehealth import CHECK_REASONS, Basis, Result
+from sidestep.nodehealth.core.layers import MOST_NAMED, Named
 from sidestep.nodehealth.core.probes import Outcome
 from sidestep.nodehealth.verdict.wording import Grounds
 
@@ -61,6 +62,12 @@ DOMAINS = Gauge("sidestep_domains_quarantined", "Zones and pools that are quaran
 OLDEST = Gauge(
     "sidestep_quarantine_oldest_age_seconds",
     "The age of the oldest quarantine that no admin has set; 0 if none.",
+)
+AGES = Gauge(
+    "sidestep_quarantine_age_seconds",
+    f"The age of each of the {MOST_NAMED} oldest quarantines that no admin has set, of a node or a domain. "
+    "The layer is a check, or else kubelet, network, devices, volumes or probe; problem says it in words.",
+    Named._fields,
 )
 HELD_BACK = Gauge(
     "sidestep_nodes_not_quarantined",

@@ -6,9 +6,10 @@ from typing import Protocol
 from sidestep.kube.sources import Source
 from sidestep.model.base.record import Ref
 from sidestep.model.cluster.claim import ClaimTemplate, parse_claim_template
-from sidestep.model.crds.nodehealth import CHECK_REASONS, Basis, NodeHealth
+from sidestep.model.crds.nodehealth import CHECK_REASONS, NodeHealth
 from sidestep.nodehealth.controller import metrics
 from sidestep.nodehealth.controller.events import EventReason
+from sidestep.nodehealth.core.layers import Named, oldest_quarantines
 from sidestep.nodehealth.core.overview import CONDITION, Readiness, held_back, quarantined_by_check, readiness
 from sidestep.nodehealth.core.unchecked import Hindrance, failing_on_controls, hindered
 from sidestep.nodehealth.verdict.quarantine import quarantined_nodes, quarantines
@@ -27,6 +28,7 @@ class Overview:
         self._runtime = runtime
         self._store = runtime.store
         self._refusals = refusals
+        self._named: set[Named] = set()
         self._unproven = self._store.nodes.index(lambda node: (True,) if node.unproven else ())
 
     async def publish(self) -> None:
@@ -34,7 +36,7 @@ class Overview:
         in_force = quarantines(store, now)
         metrics.NODES.set(len(quarantined_nodes(store, now)))
         metrics.DOMAINS.set(sum(bool(quarantine.domain) for quarantine in in_force))
-        metrics.OLDEST.set(max((now - q.since for q in in_force if q.basis is not Basis.ADMIN), default=0))
+        self._publish_ages(now)
         for reason, records in held_back(store, now).items():
             metrics.HELD_BACK.labels(reason).set(len(records))
         self._publish_checks(now)
@@ -51,6 +53,15 @@ class Overview:
             self._runtime.writer.event(
                 home, "", EventReason.NODE_HEALTH_NOT_READY, ready.message, warning=True
             )
+
+    def _publish_ages(self, now: float) -> None:
+        ages = oldest_quarantines(self._store, now)
+        metrics.OLDEST.set(max(ages.values(), default=0))
+        for labels in self._named - ages.keys():
+            metrics.AGES.remove(*labels)
+        for labels, age in ages.items():
+            metrics.AGES.labels(*labels).set(age)
+        self._named = set(ages)
 
     def _publish_checks(self, now: float) -> None:
         store = self._store
