@@ -306,6 +306,18 @@ def test_one_pod_finds_a_dead_zone_which_covers_new_nodes_and_is_released_by_its
     assert not fleet.quarantined
 
 
+@pytest.mark.parametrize("every", [1, 2, 4])
+def test_a_dead_zone_on_which_pods_keep_failing_is_found_within_twelve_rounds_of_probes(every):
+    fleet, dead = Fleet(36, 3), [f"n{number}" for number in range(0, 36, 3)]
+    for name in dead:
+        fleet.break_node(name)
+    for step in range(13):
+        if step % every == 0:
+            fleet.reject(dead[step // every % 12])
+        fleet.step()
+    assert fleet.status(Domain(ZONE, "z0").record_name).state == "Quarantined"
+
+
 def test_a_node_quarantined_within_a_quarantined_zone_is_not_counted_out_twice():
     fleet = dead_zone()
     fleet.set_spec(

@@ -23,7 +23,7 @@ MAX_TRIES = 6
 _MAX_LOGGED = 10_000
 # Where every node fails now and then, a pass or two is luck. With this many in a row on each control, and as
 # many failures on the suspect, luck convicts about one in 1,000 of the nodes that fail their first probe.
-_FEW_PASSES = 3
+FEW_PASSES = 3
 # Controls are chosen among this many nodes, so that a choice costs no more in a large cluster.
 _CANDIDATES = 100
 _NODES_PER_SECOND_KEPT = 500
@@ -52,8 +52,8 @@ class Attempt(NamedTuple):
     # The pods that would fail alike, if it failed.
     scope: Scope
     ended_at: float
-    # When each of the node's last passes in a row began, this one included.
-    passes: tuple[float, ...] = ()
+    # When each of the node's last passes in a row began and ended, this one included.
+    passes: tuple[tuple[float, float], ...] = ()
 
     @property
     def result(self) -> Result:
@@ -120,7 +120,9 @@ class ProbeLog:
             self._fails_everywhere.pop(key, None)
         attempts = self._attempts.setdefault(request.probe.name, {})
         last = attempts.pop(name, None)
-        passes = (*(last.passes if last else ()), request.started_at) if result is Result.PASSED else ()
+        passes = (
+            (*(last.passes if last else ()), (request.started_at, now)) if result is Result.PASSED else ()
+        )
         scope = self._scope_of(request, outcome, now)
         attempts[name] = Attempt(request, outcome, scope, now, passes[-MANY_PASSES * (1 + MOST_FAILURES) :])
         if self._known_bad(request.node):
@@ -166,11 +168,12 @@ class ProbeLog:
         *,
         inside: Callable[[Node], bool],
         pods_since: float,
-        intermittent: bool = False,
+        passes: int,
     ) -> Controls:
         """Weigh the probes since `since` on nodes that are not `inside` what is being checked.
 
-        For a suspect that is `intermittent`, controls must pass many times, and none may fail.
+        Each must have these `passes` in a row, or more if the probe has lately failed on sound nodes. Where
+        MANY_PASSES are asked for, the suspect fails only now and then, and no control may fail.
         """
         nodes, pool, key = self._probeable(probe), None, self._key(probe, suspect)
         own = self._pools(probe).get(key[1], []) if probe.check else []
@@ -181,7 +184,7 @@ class ProbeLog:
             alike = pool is None or pool_of(node, probe, self._store) == pool
             return alike and node.labels.get(OS_LABEL) == suspect.labels.get(OS_LABEL) and not inside(node)
 
-        found = self._weigh(probe, suspect, since, nodes, comparable, intermittent=intermittent)
+        found = self._weigh(probe, suspect, since, nodes, comparable, passes)
         if found.passed:
             self._fails_everywhere.pop(key, None)
         # A pool may differ on purpose, so other pools show nothing until the check has passed in this one.
@@ -205,25 +208,29 @@ class ProbeLog:
         since: float,
         nodes: list[Node],
         comparable: Callable[[Node], bool],
-        *,
-        intermittent: bool,
+        fewest_passes: int,
     ) -> Controls:
         attempts = [a for a in self.since(probe, since) if comparable(a.request.node)]
         tried = [a for a in attempts if a.request.control or a.result is Result.PASSED]
         failed = tuple(a.request.node.name for a in tried if a.result is Result.FAILED)
-        if failed and intermittent:
+        if failed and fewest_passes >= MANY_PASSES:
             return Controls(refusal=Reason.CONTROLS_FAILED, failed=failed)
-        in_a_row = self._passes_needed(probe, comparable, intermittent=intermittent)
+        in_a_row = fewest_passes * (1 + self._chance_failures(probe, comparable))
+
+        def ends(attempt: Attempt) -> list[float]:
+            """Return when the passes that count ended. Further ones, for other suspects, delay nothing."""
+            return [ended for began, ended in attempt.passes if began >= since][:in_a_row]
 
         def missing(attempt: Attempt) -> int:
-            return max(0, in_a_row - sum(began >= since for began in attempt.passes))
+            return in_a_row - len(ends(attempt))
 
-        passes = sorted((a for a in attempts if a.result is Result.PASSED), key=missing)[:NEEDED]
+        passing = (a for a in attempts if a.result is Result.PASSED)
+        passes = sorted(passing, key=lambda attempt: (missing(attempt), ends(attempt)[-1]))[:NEEDED]
         if unfinished := [a.request.node for a in passes if missing(a)]:
             return Controls(wanted=tuple(unfinished), passes_so_far=in_a_row - missing(passes[-1]))
         passed = Controls(
             tuple(a.request.node.name for a in passes),
-            max((a.ended_at for a in passes), default=0.0),
+            max((ends(a)[-1] for a in passes), default=0.0),
             failed=failed,
         )
         if len(passes) == NEEDED:
@@ -264,15 +271,13 @@ class ProbeLog:
             return passed
         return Controls(refusal=Reason.NO_CONTROLS)
 
-    def _passes_needed(self, probe: Probe, comparable: Callable[[Node], bool], *, intermittent: bool) -> int:
-        """Return how often a control must pass in a row: as often again for each recent failure elsewhere."""
-        failures = self.recent.failures(
+    def _chance_failures(self, probe: Probe, comparable: Callable[[Node], bool]) -> int:
+        return self.recent.failures(
             probe,
             self.now,
             on=lambda node: comparable(node) and not self._known_bad(node),
             passes_again=lambda node: bool((last := self.last(probe, node.name)) and last.passes),
         )
-        return (MANY_PASSES if intermittent else _FEW_PASSES) * (1 + failures)
 
     def _pools(self, probe: Probe) -> dict[Pool, list[Node]]:
         def work_out() -> dict[Pool, list[Node]]:
@@ -303,7 +308,10 @@ class ProbeLog:
         return cast(T, answer)
 
     def _spread(self, probe: Probe, nodes: list[Node], used: Sequence[Node], count: int) -> tuple[Node, ...]:
-        """Pick nodes with room for the device, in the zones and pools that have been tried least."""
+        """Pick nodes with room for the device, outside the suspect's zone and pool and in those tried least.
+
+        The suspect is the first of `used`.
+        """
         keys, chosen = self._store.defaults.node_health.domain_labels, list[Node]()
 
         def domains(node: Node) -> list[tuple[str, str]]:
@@ -311,12 +319,15 @@ class ProbeLog:
 
         seen = Counter(domain for node in used for domain in domains(node))
 
+        suspects = set(domains(used[0]))
+
         def rank(node: Node) -> tuple[object, ...]:
             last, held = self.last(probe, node.name), self._store.held_on
             full = any(node.allocatable.get(r, 0) <= held(node.name).get(r, 0) for r in probe.scope.resources)
             failing = last is not None and last.result is not Result.PASSED
             shared = sum(seen[domain] for domain in domains(node))
-            return full, failing, shared, last.ended_at if last else 0.0, node.name
+            near = len(suspects.intersection(domains(node)))
+            return full, failing, near, shared, last.ended_at if last else 0.0, node.name
 
         while nodes and len(chosen) < count:
             chosen.append(best := min(nodes, key=rank))

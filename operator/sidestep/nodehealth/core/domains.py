@@ -125,6 +125,7 @@ class DomainChecks:
                 sampling.since,
                 inside=lambda node: node.labels.get(domain.key) == domain.value,
                 pods_since=sampling.since,
+                passes=1,  # Luck is no likely cause once three of its nodes are convicted.
             )
         # Nodes whose devices are all in use cannot be probed, and are the likeliest to be healthy.
         last = (self._log.last(probe, name) for name in sampling.nodes)

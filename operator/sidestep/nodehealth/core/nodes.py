@@ -27,10 +27,11 @@ from sidestep.nodehealth.core.checks import (
     FIRST_REST,
     LONGEST_DOUBT,
     LONGEST_WAIT,
+    MANY_PASSES,
     Check,
     Recheck,
 )
-from sidestep.nodehealth.core.controls import Attempt, Controls, ProbeLog, Request
+from sidestep.nodehealth.core.controls import FEW_PASSES, Attempt, Controls, ProbeLog, Request
 from sidestep.nodehealth.core.probes import (
     OS_LABEL,
     SANDBOX_PROBE,
@@ -198,7 +199,7 @@ class NodeChecks:
             since,
             inside=lambda other: other.name == node.name,
             pods_since=pods_since,
-            intermittent=intermittent,
+            passes=MANY_PASSES if intermittent else FEW_PASSES,
         )
 
     def _advance(self, case: Case, check: Check, node: Node, now: float) -> Iterator[RankedProbe]:
