@@ -6,6 +6,7 @@ import time
 import pytest
 
 from sidestep.model.crds.nodehealth import Domain
+from sidestep.model.pods.pod import parse_pod
 from tests.support import build
 from tests.support.health import (
     GPU,
@@ -158,6 +159,7 @@ def test_a_dead_zone_costs_a_few_pods_and_a_node_that_joins_it_none(world, kube)
     assert len(jobs.on(*dead, "late")) == cost < 20
     assert set(quarantined(kube)) <= {*dead, "late", Domain(ZONE, "z0").record_name}
     records = lambda: [i for record in kube.list("NodeHealth") for i in record["status"]["incidents"]]  # noqa: E731
-    steered = sum("sidestep.dev/exclusions" in pod["metadata"]["annotations"] for pod in jobs.pods())
+    # A pod that only preferred other nodes, during the doubt before a verdict, is in no incident.
+    steered = sum(bool(parse_pod(pod).exclusions.targets) for pod in jobs.pods())
     eventually(lambda: sum(i["podsLost"] for i in records()) == cost)
     eventually(lambda: sum(i["distinctPodsSteered"] for i in records()) >= steered)
