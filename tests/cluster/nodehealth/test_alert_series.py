@@ -26,3 +26,10 @@ def test_refused_probes_and_then_a_bad_zone_show_in_the_gauges(world, kube):
     eventually(lambda: gauges() == (3, 0, 0))
     world.restore_rights()
     eventually(lambda: gauges() == (0, 1, 3))
+
+    def age(**labels):
+        return metric(operator, "sidestep_quarantine_age_seconds", **labels)
+
+    eventually(lambda: age(node="", domain="topology.kubernetes.io/zone=a", layer="network"))
+    world.set_policy(nodeHealth={"mode": "Disabled"})
+    eventually(lambda: not age())
