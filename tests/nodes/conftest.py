@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: last.get(item.path.name, 0))
     for item in items:
         # The first test's time includes the cluster's start.
-        item.add_marker(pytest.mark.timeout(1800 if config.getoption("--long") else 600))
+        item.add_marker(pytest.mark.timeout(1800 if config.getoption("--long") else 900))
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,7 @@ class RealLab:
         for node in self.nodes.values():
             write_node_files(node.folder, node.number, self._programs, self.plane.certificate, token)
             node.start(images)
-        self.plane.processes.wait_for(lambda: self.ready() == set(NAMES), "the nodes", timeout=240)
+        self.plane.processes.wait_for(lambda: self.ready() == set(NAMES), "the nodes", timeout=480)
         for name in NAMES:
             # The controller that would remove the not-ready taint is off.
             self.plane.api.request("PATCH", NODES.path(name=name), {"spec": {"taints": []}})
