@@ -29,6 +29,9 @@ KEY = "-----BEGIN EC PRIVATE KEY-----\nhunter+two\nhunter+two\n-----END EC PRIVA
     "text",
     [
         f"401 with Authorization: Bearer {WORD}",
+        f"401 with Authorization: Token {WORD}",
+        f"the plugin ran: login --client-secret {WORD} --quiet",
+        f"cannot pull with ghp_{WORD}",
         f"headers=<CIMultiDict('Authorization': 'Basic {WORD}')>",
         f"cannot reach the cluster at https://me:{WORD}@10.0.0.1:6443: timed out",
         f"the proxy socks5://me:p@ss{WORD}@proxy gave no connection",

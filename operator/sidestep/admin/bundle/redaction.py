@@ -33,9 +33,9 @@ _HOOKS = ("FailedPostStartHook", "FailedPreStopHook", "ProbeWarning")
 _ADMIN_PROBE = "probe:"
 # In Sidestep's and the kubelet's texts, what follows one of these is a program's output or environment.
 _OUTPUT = re.compile(
-    rf"(\b(?:{'|'.join(_EXITS)}|it exited 0): |\b{_ADMIN_PROBE}[a-z0-9-]+ [^:]*: "
+    rf"(\b(?:{'|'.join(_EXITS)}|it exited 0): |\b{_ADMIN_PROBE}[a-z0-9-]+ [^:]{{0,500}}: "
     r"|termination message cannot be read |environment variable "
-    r"|(?:Liveness|Readiness|Startup) probe (?:failed|errored)[^:]*: (?!HTTP|Get )).+",
+    r"|(?:Liveness|Readiness|Startup) probe (?:failed|errored)[^:]{0,100}: (?!HTTP|Get )).+",
     re.DOTALL,
 )
 _PEM = re.compile(r"-----BEGIN [A-Z ]+-----(?:[\sA-Za-z0-9+/=]|\\n)*(?:-----END [A-Z ]+-----)?")
@@ -43,12 +43,16 @@ _PEM = re.compile(r"-----BEGIN [A-Z ]+-----(?:[\sA-Za-z0-9+/=]|\\n)*(?:-----END 
 _CREDENTIALS = (
     _URL_LOGIN,
     re.compile(r"(?i)(\b(?:bearer|basic) +)[\w+/.~=-]{8,}"),
+    re.compile(r"(?i)(\bauthorization: ).+"),
+    re.compile(r"(?i)(--[a-z-]{0,30}(?:token|password|secret|key) +)\S+"),
     re.compile(
         r"(?i)((?:token|passw(?:or)?d|secret|credentials?|authorization|signature|\bsig|(?:api|access|private)"
         r"""[_-]?key|key-data)\\?["']? ?[=:] ?)(?:\\?"[^"]*"|'[^']*'|[^\s,;&]+)"""
     ),
-    # JWTs, as of ServiceAccounts; the tokens of EKS, GKE and OpenShift; and bootstrap tokens.
-    re.compile(r"()\b(?:(?:eyJ|k8s-aws-v1\.|ya29\.|sha256~)[\w.=-]{8,}|[a-z0-9]{6}\.[a-z0-9]{16}(?![\w.-]))"),
+    # JWTs, as of ServiceAccounts; the tokens of EKS, GKE, OpenShift and GitHub; and bootstrap tokens.
+    re.compile(
+        r"()\b(?:(?:eyJ|k8s-aws-v1\.|ya29\.|sha256~|gh[pousr]_)[\w.=-]{8,}|[a-z0-9]{6}\.[a-z0-9]{16}(?![\w.-]))"
+    ),
 )
 _BASE64 = re.compile(r"[A-Za-z0-9+/_]{32,}=*")
 
