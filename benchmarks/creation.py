@@ -146,6 +146,8 @@ def run():
         }
         world.halt("kube-controller-manager", "kube-scheduler", "kubelets")
         seed.add_nodes(world, range(NODES))
+        # No check pod could run, and their reads would be taken for the webhook's.
+        world.set_policy(nodeHealth={"sweepEvery": "0s", "probeNewNodes": False})
         operator = world.operator()
         eventually(lambda: kube.get("ClusterCapacity", "cluster"))
         title = "Pod creation with nothing to steer, median"
