@@ -120,7 +120,7 @@ def run():
     baseline = f"a plain watch: {watch:.0f} ms; median {delay(watched, 0.5, sent):.0f}"
     on_both = {name: max(on_leader[name], on_follower[name]) for name in ours}
     for title, times in (
-        ("Failure to record in force on the leader, p99", on_leader),
+        ("Failure to record in force on the leader, node health off, p99", on_leader),
         ("  and on a second replica", on_both),
     ):
         yield Row(title, shown(times), baseline, "within 20 ms", delay(times, 0.99) - watch <= 20)

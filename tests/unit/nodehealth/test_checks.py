@@ -12,8 +12,8 @@ from sidestep.model.crds.nodehealth import BUILT_IN, POD_NETWORK, Override, Reas
 from sidestep.model.pods.containers import Trouble
 from sidestep.nodehealth.core.accusations import Accusation
 from sidestep.nodehealth.core.check_pods import summary
-from sidestep.nodehealth.core.probes import Outcome
-from tests.support.fleet import CHECK_FAILS, FAILED, GPU, PASSED, START, ZONE, Fleet
+from sidestep.nodehealth.core.probes import Outcome, Probe
+from tests.support.fleet import CHECK_FAILS, FAILED, GPU, PASSED, START, ZONE, Fleet, Slow
 
 NETWORK = ("peer", "service", "dns")
 TIMES_OUT = {**CHECK_FAILS, "timedOut": True}
@@ -502,3 +502,18 @@ def test_nor_is_one_blamed_as_that_goes_on(rate):
     fleet = Flaky(1, {f"n{number}": rate for number in range(6)})
     assert fleet.send(1200, lambda number: f"n{number % 6}")
     assert ever_quarantined(fleet) == []
+
+
+@pytest.mark.parametrize(("failed_controls", "failures"), [(0, 3), (3, 11)])
+def test_a_node_that_is_slow_to_fail_must_fail_more_often_where_sound_nodes_have_failed(
+    failed_controls, failures
+):
+    fleet = Fleet(6)
+    for number in range(failed_controls):
+        node = fleet.store.nodes.named("", f"n{number + 1}")
+        fleet.monitor._log.recent.add(Probe(), node, fleet.now, failed=True, control=True)
+    fleet.answers["n0", BUILT_IN] = Slow(10_000)
+    fleet.reject("n0")
+    while not fleet.quarantined and fleet.now < START + 1800:
+        fleet.step(1)
+    assert (fleet.quarantined, len(fleet.probed("n0"))) == (["n0"], failures)

@@ -8,7 +8,7 @@ from sidestep.nodehealth.core.overview import readiness
 from sidestep.nodehealth.verdict.preferences import preferences_for
 from sidestep.nodehealth.verdict.suspects import suspicions
 from sidestep.nodehealth.verdict.wording import preferences
-from tests.support.fleet import Fleet
+from tests.support.fleet import REFUSED, Fleet
 from tests.unit.nodehealth.test_checks import NETWORK, ever_quarantined, everywhere, stream
 from tests.unit.nodehealth.test_routine import UNPROVEN, taints_after
 
@@ -128,3 +128,23 @@ def test_many_such_nodes_leave_room_for_the_doubt_before_a_verdict():
         fleet.node(f"p{number}", labels={**POOL, "karpenter.sh/nodepool": str(number)})
         fleet.run(15)
     assert 20 < len(avoided(fleet)) <= 26
+
+
+def test_its_record_stays_still_while_it_is_cordoned():
+    fleet = first_node()
+    fleet.run(20)
+    fleet.node("first", cordoned=True)
+    fleet.run(60)
+    assert sum(len(fleet.step(1).changes) for _ in range(100)) <= 2
+    fleet.node("first", cordoned=False)
+    fleet.run(10)
+    assert always_avoided(fleet, 100, 10)
+
+
+def test_check_pods_that_prove_nothing_leave_it_avoided():
+    fleet = first_node()
+    fleet.run(700)
+    fleet.answers["first", "checks"] = REFUSED
+    assert always_avoided(fleet, 200, 10)
+    del fleet.answers["first", "checks"]
+    assert always_avoided(fleet, 1000, 10)

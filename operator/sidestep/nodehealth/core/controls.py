@@ -71,8 +71,9 @@ class Controls(NamedTuple):
     # The nodes to try next.
     wanted: tuple[Node, ...] = ()
     failed: tuple[str, ...] = ()
-    # While they have yet to pass often enough, how often they have so far.
-    passes_so_far: int = 0
+    # How many of their passes the suspect must match with failures: all so far while they run. Once they are
+    # done, a slow suspect need only match those that were added for failures on sound nodes.
+    passes_to_match: int = 0
     # They are refused only because they are of other pools, and the check has never passed in the suspect's.
     other_pools_pass: bool = False
 
@@ -227,11 +228,12 @@ class ProbeLog:
         passing = (a for a in attempts if a.result is Result.PASSED)
         passes = sorted(passing, key=lambda attempt: (missing(attempt), ends(attempt)[-1]))[:NEEDED]
         if unfinished := [a.request.node for a in passes if missing(a)]:
-            return Controls(wanted=tuple(unfinished), passes_so_far=in_a_row - missing(passes[-1]))
+            return Controls(wanted=tuple(unfinished), passes_to_match=in_a_row - missing(passes[-1]))
         passed = Controls(
             tuple(a.request.node.name for a in passes),
             max((ends(a)[-1] for a in passes), default=0.0),
             failed=failed,
+            passes_to_match=in_a_row - fewest_passes,
         )
         if len(passes) == NEEDED:
             return passed

@@ -205,7 +205,9 @@ class NodeChecks:
     def _advance(self, case: Case, check: Check, node: Node, now: float) -> Iterator[RankedProbe]:
         probe = check.probe
         if why := why_not_probed(node, self._store):
-            self._put_off(case, check, Finding(State.SUSPECT, Reason.NOT_PROBED, f"Not probed: {why}."), now)
+            if not check.set_aside:
+                finding = Finding(State.SUSPECT, Reason.NOT_PROBED, f"Not probed: {why}.")
+                self._put_off(case, check, finding, now)
             check.not_before, check.retry_delay = now, FIRST_REST  # It is probed as soon as it may be.
             return
         request = Request(node, probe, now, patience=check.patience(self._store.defaults))
@@ -244,7 +246,7 @@ class NodeChecks:
                 )
         # It must fail as often as its controls pass. Then it must fail once more, or a cluster-wide fault
         # that has just ended would be held against it.
-        behind = not check.intermittent and len(check.results) <= controls.passes_so_far + 1
+        behind = not check.intermittent and len(check.results) <= controls.passes_to_match + 1
         if not check.failed or behind or (controls.passed and check.last_failure_began < controls.passed_at):
             yield RankedProbe(CONTINUING, request)
         elif node.name in self._log.running:
@@ -329,7 +331,7 @@ class NodeChecks:
         wanted = now < case.accused_at + FORGET_AFTER or any(pod and pod.waiting for pod in pods)
         if not wanted and case.finding.reason != Reason.NO_CONTROLS:
             case.finding = case.finding._replace(state=State.HEALTHY)
-            case.checks.clear()
+            case.checks = {name: check for name, check in case.checks.items() if check.set_aside}
             case.accusers.clear()
 
     def ended(self, case: Case, attempt: Attempt) -> None:
