@@ -206,8 +206,8 @@ class NodeChecks:
         probe = check.probe
         if why := why_not_probed(node, self._store):
             if not check.set_aside:
-                finding = Finding(State.SUSPECT, Reason.NOT_PROBED, f"Not probed: {why}.")
-                self._put_off(case, check, finding, now)
+                not_probed = Finding(State.SUSPECT, Reason.NOT_PROBED, f"Not probed: {why}.")
+                self._put_off(case, check, not_probed, now)
             check.not_before, check.retry_delay = now, FIRST_REST  # It is probed as soon as it may be.
             return
         request = Request(node, probe, now, patience=check.patience(self._store.defaults))
