@@ -65,3 +65,18 @@ def test_a_stuck_spark_executor_is_evicted_under_its_applications_annotation(wor
     child_of(driver, "executor", affinity=LIKES_N0)
     running(kube, "executor", 1)
     assert [detour["spec"]["workload"]["kind"] for detour in kube.list("Detour")] == ["SparkApplication"]
+
+
+def test_the_lab_pages_job_meets_the_broken_node_and_is_saved(world, kube):
+    for number in range(3):
+        world.lab.add_node(f"node-{number}")
+    # A routine check could find the fault before the Job does.
+    world.set_policy(nodeHealth={"sweepEvery": "0s", "probeNewNodes": False})
+    world.operator()
+    world.lab.break_node("node-0", "reject")
+    apply(world, "-n", world.namespace, "-f", ROOT / "examples/lab-job.yaml")
+    eventually(lambda: kube.list("Pod", fieldSelector="status.phase=Running"))
+    (lost,) = kube.list("Pod", fieldSelector="status.phase=Failed")
+    assert (
+        lost["spec"]["nodeName"] == "node-0" and "sidestep.dev/free-retry" in lost["metadata"]["annotations"]
+    )

@@ -18,7 +18,9 @@ from sidestep.nodehealth.verdict.wording import cause
 
 
 @click.command("demo")
-@click.option("--deployment", is_flag=True, help="Show one Deployment of 30 replicas in place of the Jobs.")
+@click.option(
+    "--deployment", is_flag=True, help="Only compare one Deployment of 30 replicas, without and with it."
+)
 @click.option(
     "--fault",
     type=click.Choice(job_story.FAULTS),
