@@ -83,8 +83,9 @@ def test_a_deployment_is_rescued_from_a_node_that_is_out_of_pod_ips(cluster, kub
     )
     assert len(kube.pods("web", "Running")) < 8
 
-    set_policy(kube, stuckAfter="5s")
-    eventually(lambda: len(kube.pods("web", "Running")) == 8, 120)
+    # With no probe to clear it, a sound node counts too if its kubelet is silent for this long.
+    set_policy(kube, stuckAfter="30s")
+    eventually(lambda: len(kube.pods("web", "Running")) == 8, 180)
     assert "n3" not in [pod["spec"]["nodeName"] for pod in kube.pods("web")]
     steered = [
         p for p in kube.pods("web") if "sidestep.dev/avoided-nodes" in p["metadata"].get("annotations", {})

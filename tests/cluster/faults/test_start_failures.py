@@ -131,9 +131,13 @@ def batch():
         served = {node: run.fault for run in runs.values() for node in run.nodes}
         with ScriptedKubelets(lab.kubeconfig, served) as kubelets:
             statuses = play(world, list(runs.values()), kubelets)
-        told = [event["metadata"]["namespace"] for event in kube.events("WorkloadAtFault", "")]
+        told = told_at_fault(kube)
         explained = world.cli("explain", "deploy/app0", "-n", "nfs-path-missing").stdout
     return SimpleNamespace(runs=runs, kubelets=kubelets, statuses=statuses, told=told, explained=explained)
+
+
+def told_at_fault(kube):
+    return [event["metadata"]["namespace"] for event in kube.events("WorkloadAtFault", "")]
 
 
 def play(world, runs, kubelets):
@@ -155,6 +159,12 @@ def play(world, runs, kubelets):
             run.look(kubelets.hit[run.namespace])
         return all(run.moved for run in moving)
 
+    def trials_decided():
+        tried = {
+            case["id"] for case in CASES if case["where"] == "everywhere" and kubelets.evicted[case["id"]]
+        }
+        return tried <= set(told_at_fault(world.kube))
+
     for share in (0.5, 1):
         while time.monotonic() < runs[-1].began + share * WATCHED_FOR:
             all_moved()
@@ -162,9 +172,9 @@ def play(world, runs, kubelets):
         status = world.cli("status", "-A")
         assert status.returncode == 0, status.stderr
         statuses += [*status.stdout.splitlines(), *status.stderr.splitlines()]
-    # How soon they move is tested on a simulated clock. Here a busy machine may take longer.
+    # How soon they move, and trials end, is tested on a simulated clock. Here a busy machine may take longer.
     with contextlib.suppress(AssertionError):
-        eventually(all_moved, WATCHED_FOR)
+        eventually(lambda: all_moved() and trials_decided(), WATCHED_FOR)
     return statuses
 
 
