@@ -66,7 +66,6 @@ def test_a_history_is_written_back_with_all_its_counts():
     # An undecided loss no longer has the fields by which its quarantine was guessed.
     dropped = lost(HISTORY, dump_history(status))
     assert all(re.match(r"/status/checkpoint/undecided/\d/(since|crashed|uses)", path) for path in dropped)
-    assert all(loss["since"] for loss in dump_history(status)["status"]["checkpoint"]["undecided"])
 
 
 def test_the_capacity_and_a_claim_report_are_written_back_whole():
