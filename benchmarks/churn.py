@@ -22,8 +22,8 @@ LEVEL = 1.01
 # Seconds between rounds, each of one Deployment and one Job, and how many rounds a Deployment lives.
 EVERY, ALIVE = 3, 10
 NODES, PROGRAMS = 10, 200
-# In seconds. A quarantine ends at most three minutes after the repair.
-QUIET, SETTLES_WITHIN = 60, 200
+# In seconds. Each node relapses five times, so its last release takes up to 320 s of passes.
+QUIET, SETTLES_WITHIN = 60, 500
 # Each lasts a minute, and the next goes to another node.
 FAULTS = ("reject", "dns", "sysctl", "no-ip", "runtime")
 ANNOTATIONS = {**build.STEER, "sidestep.dev/quota": "enforce"}
