@@ -5,6 +5,7 @@ import asyncio
 import aiohttp
 import pytest
 
+from sidestep.kube import credentials
 from sidestep.kube.client import connect
 from sidestep.kube.resources import PODS
 
@@ -22,20 +23,27 @@ def used(monkeypatch):
     return transports
 
 
-def test_the_connections_of_a_burst_close_under_steady_traffic_and_the_last_is_reused(world, used):
+def test_the_connections_of_a_burst_close_when_they_are_old_and_a_new_one_is_reused(world, used, monkeypatch):
     def still_open():
         return sum(not transport.is_closing() for transport in set(used))
 
     async def run():
         async with connect(str(world.lab.kubeconfig)) as client:
+
+            async def open_after(requests):
+                for _ in range(requests):
+                    await client.request("GET", "/version")
+                return still_open()
+
             used.clear()
             await asyncio.gather(*(client.request("GET", "/version") for _ in range(5)))
-            after_burst = still_open()
-            for _ in range(550):
-                await client.request("GET", "/version")
-            return after_burst, still_open(), len(set(used))
+            young = await open_after(20)
+            with monkeypatch.context() as patch:
+                patch.setattr(credentials, "_CONNECTION_SECONDS", 0)
+                old = await open_after(5)
+            return young, old, await open_after(20), len(set(used))
 
-    assert asyncio.run(run()) == (5, 1, 6)
+    assert asyncio.run(run()) == (5, 0, 1, 6)
 
 
 def test_watches_reuse_their_own_connections_and_not_those_of_listings(world, used):
