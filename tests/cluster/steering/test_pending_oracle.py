@@ -131,6 +131,8 @@ def build_cluster(world, rng, pool):
     """Adds a pool of nodes and a claim of that name, and returns once the scheduler has seen them."""
     kube, disk = world.kube, f"{world.namespace}-{pool}"
     kube.create(volume(disk, ZONE, f"{pool}-x"))
+    # A claim whose volume the controller has not seen yet is tried again only at its next resync.
+    eventually(lambda: kube.get("PersistentVolume", disk)["status"]["phase"] == "Available", 180)
     kube.create(claim(volumeName=disk, storageClassName="") | {"metadata": {"name": pool}})
     eventually(lambda: kube.get("PersistentVolumeClaim", pool)["status"]["phase"] == "Bound")
     add_nodes(world, rng, pool)
