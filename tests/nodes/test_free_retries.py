@@ -102,8 +102,9 @@ def test_a_frozen_runtime_and_a_read_only_disk_cost_no_job(cluster, kube, jobs):
     eventually(lambda: any(pod["status"].get("observedGeneration") == 2 for pod in kube.pods("read-only")))
 
     # The kubelet would start the pod before it saw a deadline, so the pod waits, as it does without Sidestep.
-    eventually(lambda: (kube.get("NodeHealth", "n3") or {}).get("status", {}).get("probes"))
-    consistently(lambda: "activeDeadlineSeconds" not in kube.pods("frozen")[0]["spec"], 2)
+    # A probe there ends in 10 s, unless the freeze has caught one whose sandbox was being made.
+    eventually(lambda: kube.get("NodeHealth", "n3"))
+    consistently(lambda: "activeDeadlineSeconds" not in kube.pods("frozen")[0]["spec"], 15)
     n3.mend()
     n4.mend()
     assert jobs.end("frozen") == ("Complete", 0, 1, [])
