@@ -123,9 +123,11 @@ def test_expanded_volumes_do_not_stand_in_for_missing_ones(kube, operator):
         spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
         return {"metadata": {"name": name}, "spec": spec}
 
-    set_quota(kube, {"requests.storage": "210Gi"})
+    # The claims come first, since a recount from the controller's cache can undo what admission has added.
     for number in range(2):
         kube.create({"kind": "PersistentVolumeClaim", **claim(f"data-db-{number}", "100Gi")})
+    set_quota(kube, {"requests.storage": "210Gi"})
+    eventually(lambda: kube.get("ResourceQuota", "team")["status"]["used"] == {"requests.storage": "200Gi"})
     body = build.stateful_set("db", 2, ENFORCE)
     body["spec"]["volumeClaimTemplates"] = [claim("data", "10Gi")]
     kube.create(body)
