@@ -83,9 +83,6 @@ class Reflector:
         """Whether the operator may start as far as this resource is concerned."""
         return self.complete or (self.source.optional and self.unserved)
 
-    def holds(self, uid: str) -> bool:
-        return self._table.get(uid) is not None
-
     def on_listing(self) -> None:
         """Note that a listing is being requested, so that it will overrule everything known until now."""
         self._connected_until = -math.inf
