@@ -20,6 +20,19 @@ def lower(kube, cpu):
     kube.patch("ResourceQuota", "team", {"spec": {"hard": {"requests.cpu": cpu}}})
 
 
+def resize(kube, pod, cpu):
+    """The kubelet's report comes last, as it really does: only that makes the quota controller recount."""
+    name, size = pod["metadata"]["name"], {"requests": {"cpu": cpu}}
+
+    def report(resources):
+        statuses = [{**pod["status"]["containerStatuses"][0], "resources": resources}]
+        kube.patch("Pod", name, {"status": {"containerStatuses": statuses}}, sub="status")
+
+    report(pod["spec"]["containers"][0]["resources"])
+    kube.patch("Pod", name, replace("/spec/containers/0/resources", size), sub="resize")
+    report(size)
+
+
 def test_over_quota_everything_but_growth_passes_and_an_autoscaler_is_never_frozen(kube, operator):
     set_quota(kube, {"requests.cpu": "8"})
     body = deployment("web", 6)
@@ -99,10 +112,7 @@ def test_a_scale_up_needs_its_missing_pods_whatever_size_the_others_have_now(wor
     kube.create(deployment("web", 2, "2"))
     eventually(lambda: kube.get("Deployment", "web")["status"].get("availableReplicas") == 2)
     for pod in kube.pods("web"):
-        name, size = pod["metadata"]["name"], {"requests": {"cpu": resized}}
-        reported = [{**pod["status"]["containerStatuses"][0], "resources": size}]
-        kube.patch("Pod", name, {"status": {"containerStatuses": reported}}, sub="status")
-        kube.patch("Pod", name, replace("/spec/containers/0/resources", size), sub="resize")
+        resize(kube, pod, resized)
     used = {"3": 6, "500m": 1}[resized]
     lower(kube, str(used + 3))
     status = {"hard": {"requests.cpu": str(used + 3)}, "used": {"requests.cpu": str(used)}}
