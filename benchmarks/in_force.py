@@ -15,6 +15,7 @@ from sidestep.model.base.record import Ref
 from sidestep.model.crds.detour import Detour, NodeRecord, detour_name, dump_detour
 from tests.support import build
 from tests.support.kube import eventually
+from tests.support.webhook import webhook_port
 from tests.support.world import metric, with_fault
 
 WORKLOADS = 150
@@ -49,7 +50,7 @@ def prepared_detour(deployment, node):
 
 def check_steering(world, replica, pods):
     """Checks, with dry runs that only this replica reviews, that it does steer by what it has logged."""
-    world.service.backends = [int(re.findall(r"--webhook-port=(\d+)", " ".join(replica.process.args))[0])]
+    world.service.backends = [webhook_port(replica)]
     world.service.cut()
     for pod in pods:
         meta = {"name": "copy", "ownerReferences": pod["metadata"]["ownerReferences"]}

@@ -1,6 +1,7 @@
 """Asking whether the webhook answers, and with which certificate."""
 
 import base64
+import re
 import ssl
 
 from tests.support import build
@@ -11,6 +12,11 @@ def answered(kube, probe="probe"):
     """Whether the API server got an answer for a dry-run pod. It fails open, so only the answer shows it."""
     pod = kube.create(build.pod("probe", {f"sidestep.dev/{probe}": "asked"}), dryRun="All")
     return pod["metadata"]["annotations"][f"sidestep.dev/{probe}"] == "answered"
+
+
+def webhook_port(replica):
+    """Of one of `World.replicas`."""
+    return int(re.findall(r"--webhook-port=(\d+)", " ".join(replica.process.args))[0])
 
 
 def served(port):

@@ -94,7 +94,8 @@ async def run_operator(options: Options, *, clock: Clock = SYSTEM_CLOCK) -> None
         options.kubeconfig, options.context, impersonate=options.impersonate, clock=clock, retry_writes=False
     ) as client:
         runtime = await _assemble(options, client)
-        watches, webhooks = Watches(runtime, subscribe=handlers.subscribe), WebhookServer(runtime)
+        watches = Watches(runtime, subscribe=handlers.subscribe)
+        webhooks = WebhookServer(runtime, stopping=stop)
         reachability = Reachability(clock)
         if client.credentials.in_cluster:
             runtime.replica_loops["reachability"] = lambda: reachability.run(client.credentials)

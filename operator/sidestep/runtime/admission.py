@@ -44,17 +44,26 @@ class _Review(msgspec.Struct):
     request: Json
 
 
-def admission_app(reviewers: Mapping[str, Reviewer], synced: asyncio.Event) -> web.Application:
-    """Return the web application for the webhooks. It admits everything until `synced` is set."""
+def admission_app(
+    reviewers: Mapping[str, Reviewer], *, synced: asyncio.Event, stopping: asyncio.Event
+) -> web.Application:
+    """Return the web application for the webhooks. It admits everything until `synced` is set.
+
+    Once `stopping` is set, each answer closes its connection. The API server would otherwise go on using it
+    after the Service has dropped this replica, and lose the review that it sends as the process exits.
+    """
 
     async def serve(http: web.Request) -> web.Response:
         try:
             request = msgspec.json.decode(await http.read(), type=_Review).request
-        except (msgspec.MsgspecError, RecursionError) as error:
+        except (msgspec.MsgspecError, RecursionError, ConnectionError) as error:
             raise web.HTTPBadRequest(text=f"not an AdmissionReview: {error}") from None
         reviewer = reviewers.get(http.path)
         answer = await _ask(http.path[1:], reviewer, request) if reviewer and synced.is_set() else ADMIT
-        return web.Response(body=_encode(request.get("uid"), answer), content_type="application/json")
+        response = web.Response(body=_encode(request.get("uid"), answer), content_type="application/json")
+        if stopping.is_set():
+            response.force_close()
+        return response
 
     app = web.Application(client_max_size=MAX_REVIEW_BYTES)
     app.router.add_post("/{webhook}", serve)

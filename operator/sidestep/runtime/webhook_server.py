@@ -41,8 +41,9 @@ class _Runtime(_Routes, HasClient, HasClock, HasSynced, Protocol):
 class WebhookServer:
     """Serves the webhooks over TLS. A new certificate takes effect without closing any connection."""
 
-    def __init__(self, runtime: _Runtime) -> None:
+    def __init__(self, runtime: _Runtime, *, stopping: asyncio.Event) -> None:
         self._runtime = runtime
+        self._stopping = stopping
         self._options = runtime.options
         self._wanted = bool(self._options.webhook_url or self._options.webhook_service)
         self._pair: KeyPair | None = None
@@ -69,7 +70,7 @@ class WebhookServer:
             url=options.webhook_url,
         )
         await certificates.check_vacant()
-        app = admission_app(reviewers_of(runtime), runtime.synced)
+        app = admission_app(reviewers_of(runtime), synced=runtime.synced, stopping=self._stopping)
         front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         front.sni_callback = self._choose
         async with listening(app, host, port, "webhooks", front):

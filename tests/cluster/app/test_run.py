@@ -8,8 +8,8 @@ from scripts.manifests import render
 from sidestep.lab.cluster import webhook_flag
 from sidestep.lab.processes import free_port
 from tests.support.kube import eventually
-from tests.support.webhook import answered, stored
-from tests.support.world import HOME
+from tests.support.webhook import answered, stored, webhook_port
+from tests.support.world import HOME, metric
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,23 @@ def test_on_sigterm_the_lease_is_released_and_webhooks_are_answered_to_the_end(w
     records = [json.loads(line) for line in operator.log.read_text().splitlines()]
     assert {record["level"] for record in records} == {"info"}
     assert records[-1]["message"] == "Stopping"
+
+
+def test_a_stopping_replica_has_the_api_server_connect_to_another(world, kube):
+    staying, stopping = world.replicas("--shutdown-delay=10m")
+    world.service.backends = [webhook_port(stopping)]
+    world.service.cut()
+    eventually(lambda: answered(kube))
+
+    stopping.process.send_signal(signal.SIGTERM)
+    eventually(lambda: stopping.fetch("/readyz")[0] == 503)
+    # As with a Service, this leaves the open connections alone.
+    world.service.backends = [webhook_port(staying)]
+    before = metric(staying, "sidestep_webhook_requests_total", webhook="steer")
+    assert all(answered(kube) for _ in range(3))
+
+    assert metric(staying, "sidestep_webhook_requests_total", webhook="steer") > before
+    stopping.process.kill()
 
 
 def test_an_outside_operator_leaves_the_webhooks_of_an_installed_one_alone(world, kube):

@@ -9,6 +9,13 @@ from sidestep.kube.client import ApiError
 from sidestep.runtime import admission
 
 
+def serving(reviewer):
+    synced = asyncio.Event()
+    synced.set()
+    app = admission.admission_app({"/steer": reviewer}, synced=synced, stopping=asyncio.Event())
+    return TestClient(TestServer(app))
+
+
 async def hangs(request):
     await asyncio.Event().wait()
 
@@ -31,9 +38,7 @@ async def has_a_bug(request):
 )
 def test_a_failed_review_is_admitted_and_its_cause_is_logged(reviewer, cause, traceback, monkeypatch, caplog):
     async def main():
-        synced = asyncio.Event()
-        synced.set()
-        async with TestClient(TestServer(admission.admission_app({"/steer": reviewer}, synced))) as client:
+        async with serving(reviewer) as client:
             answer = await client.post("/steer", json={"request": {"uid": "1", "namespace": "ml"}})
             return (await answer.json())["response"]
 
