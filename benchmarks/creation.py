@@ -14,7 +14,7 @@ from benchmarks import bodies, seed
 from benchmarks.rig import Row, rig
 from sidestep.kube.owners import FRESH
 from sidestep.kube.resources import MUTATING_WEBHOOKS, PODS
-from sidestep.kube.webhooks import NAME_LABEL, RETRY_PATH, STEER_PATH, definitions
+from sidestep.kube.webhooks import NAME_LABEL, STEER_PATH, definitions
 from sidestep.lab.processes import free_port
 from tests.support import build
 from tests.support.kube import eventually
@@ -39,10 +39,7 @@ def new_pod(number, namespace, owner, way):
 
 
 def start_canned_webhook(world, owner):
-    """Has a webhook that decides nothing patch the pods of HOME.
-
-    Those with the label `way: both` also meet the condition that keeps them from the free retries' webhook.
-    """
+    """Has a webhook that decides nothing patch the pods of HOME."""
     kube, processes, port = world.kube, world.lab.processes, free_port()
 
     def dry_run(namespace, way):
@@ -56,18 +53,15 @@ def start_canned_webhook(world, owner):
     (processes.folder / "patch.json").write_bytes(msgspec.json.encode([affinity, annotations]))
     world.python("canned", "benchmarks.canned", processes.folder, port)
     bundle = base64.b64encode(world.lab.plane.certificate.read_bytes()).decode()
-    hooks = [
-        {
-            **definitions(HOME)[MUTATING_WEBHOOKS][path],
-            "name": f"{way}.{path[1:]}.example.com",
-            "namespaceSelector": {"matchLabels": {NAME_LABEL: HOME}},
-            "objectSelector": {"matchLabels": {"way": way}},
-            "clientConfig": {"url": f"https://127.0.0.1:{port}/", "caBundle": bundle},
-        }
-        for way, path in (("same", STEER_PATH), ("both", STEER_PATH), ("both", RETRY_PATH))
-    ]
-    kube.create({"kind": "MutatingWebhookConfiguration", "metadata": {"name": "canned"}, "webhooks": hooks})
-    eventually(lambda: all("affinity" in dry_run(HOME, way)["spec"] for way in ("same", "both")))
+    hook = {
+        **definitions(HOME)[MUTATING_WEBHOOKS][STEER_PATH],
+        "name": "same.example.com",
+        "namespaceSelector": {"matchLabels": {NAME_LABEL: HOME}},
+        "objectSelector": {"matchLabels": {"way": "same"}},
+        "clientConfig": {"url": f"https://127.0.0.1:{port}/", "caBundle": bundle},
+    }
+    kube.create({"kind": "MutatingWebhookConfiguration", "metadata": {"name": "canned"}, "webhooks": [hook]})
+    eventually(lambda: "affinity" in dry_run(HOME, "same")["spec"])
 
 
 def measure(world, operator, title, owner, numbers, *, steered):
@@ -75,7 +69,7 @@ def measure(world, operator, title, owner, numbers, *, steered):
     namespaces = {"ours": world.kube.namespace, "none": "kube-system"}
     if steered:
         start_canned_webhook(world, owner)
-        namespaces |= {"same": HOME, "both": HOME}
+        namespaces["same"] = HOME
     times = {way: [] for way in namespaces}
 
     async def create(client):
@@ -112,7 +106,6 @@ def measure(world, operator, title, owner, numbers, *, steered):
     met = median["ours"] <= most * baseline
     yield Row(title, shown["ours"], f"{name}: {baseline:.2f} ms", f"at most {most}x", met)
     if steered:
-        yield Row("  that webhook, and the match condition for free retries", "", shown["both"])
         yield Row("  no webhook", "", shown["none"])
     yield Row(
         "  mean time of the call, and in Sidestep's handler",

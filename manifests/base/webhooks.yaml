@@ -44,7 +44,11 @@ webhooks:
   - apiGroups: ['']
     apiVersions: [v1]
     resources: [pods]
-    operations: [CREATE, UPDATE]
+    operations: [UPDATE]
+  - apiGroups: [sidestep.dev]
+    apiVersions: [v1alpha1]
+    resources: [retryledgers]
+    operations: [CREATE]
   matchConditions:
   - {name: fails-a-job-pod, expression: 'has(request.subResource) && request.subResource == ''status'' ? object.status.phase
       == ''Failed'' && !(oldObject.status.phase in [''Failed'', ''Succeeded'']) && has(object.metadata.finalizers)

@@ -4,14 +4,20 @@ import base64
 import re
 import ssl
 
+from sidestep.kube.webhooks import RETRY_PROBE, retry_probe
 from tests.support import build
 from tests.support.world import HOME
 
 
-def answered(kube, probe="probe"):
+def answered(kube):
     """Whether the API server got an answer for a dry-run pod. It fails open, so only the answer shows it."""
-    pod = kube.create(build.pod("probe", {f"sidestep.dev/{probe}": "asked"}), dryRun="All")
-    return pod["metadata"]["annotations"][f"sidestep.dev/{probe}"] == "answered"
+    pod = kube.create(build.pod("probe", {"sidestep.dev/probe": "asked"}), dryRun="All")
+    return pod["metadata"]["annotations"]["sidestep.dev/probe"] == "answered"
+
+
+def retry_answered(kube):
+    """The same for the webhook that grants free retries."""
+    return kube.create(retry_probe(), dryRun="All")["metadata"]["annotations"][RETRY_PROBE] == "answered"
 
 
 def webhook_port(replica):

@@ -22,7 +22,8 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}
       # Only for the dry runs that check this webhook.
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+      - {apiGroups: [sidestep.dev], apiVersions: [v1alpha1], resources: [retryledgers], operations: [CREATE]}
     matchConditions:
       - name: fails-a-job-pod
         expression: >-

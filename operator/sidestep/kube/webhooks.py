@@ -4,8 +4,8 @@ import base64
 from collections.abc import Mapping
 
 from sidestep.kube.client import Client, if_unchanged
-from sidestep.kube.resources import MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, Resource
-from sidestep.model.base.names import JOB_FINALIZER
+from sidestep.kube.resources import MUTATING_WEBHOOKS, RETRY_LEDGERS, VALIDATING_WEBHOOKS, Resource
+from sidestep.model.base.names import API_VERSION, JOB_FINALIZER
 from sidestep.model.base.record import Json
 from sidestep.model.base.selectors import Requirement, labels_match, parse_label_selector
 from sidestep.model.store.store import Store
@@ -89,7 +89,8 @@ def definitions(own_namespace: str) -> dict[Resource, dict[str, Json]]:
         "sideEffects": "NoneOnDryRun",
         "rules": [
             _rule("", "v1", ["pods/status"], ["UPDATE"]),
-            _rule("", "v1", ["pods"], ["CREATE", "UPDATE"]),
+            _rule("", "v1", ["pods"], ["UPDATE"]),
+            _rule(RETRY_LEDGERS.group, RETRY_LEDGERS.version, [RETRY_LEDGERS.plural], ["CREATE"]),
         ],
         "matchConditions": [{"name": "fails-a-job-pod", "expression": _RETRY_CONDITION}],
     }
@@ -101,6 +102,19 @@ def definitions(own_namespace: str) -> dict[Resource, dict[str, Json]]:
     return {
         MUTATING_WEBHOOKS: {STEER_PATH: common | steer, RETRY_PATH: common | retry},
         VALIDATING_WEBHOOKS: {QUOTA_PATH: common | quota},
+    }
+
+
+def retry_probe() -> Json:
+    """Return the RetryLedger whose creation as a dry run shows whether the webhook for free retries answers.
+
+    With a pod for that, the API server would evaluate the match condition for every pod that it creates.
+    """
+    return {
+        "apiVersion": API_VERSION,
+        "kind": RETRY_LEDGERS.kind,
+        "metadata": {"generateName": "sidestep-probe-", "annotations": {RETRY_PROBE: "asked"}},
+        "spec": {"job": {"apiVersion": "batch/v1", "kind": "Job", "name": "probe", "uid": "probe"}},
     }
 
 

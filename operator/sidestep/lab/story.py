@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sidestep.kube.resources import DEPLOYMENTS, DETOURS, NAMESPACES, PODS
-from sidestep.kube.webhooks import PROBE, PROBE_ANSWER, RETRY_PROBE
+from sidestep.kube.resources import DEPLOYMENTS, DETOURS, NAMESPACES, PODS, RETRY_LEDGERS, Resource
+from sidestep.kube.webhooks import PROBE, PROBE_ANSWER, RETRY_PROBE, retry_probe
 from sidestep.lab.cluster import Lab
 from sidestep.model.base import names
 from sidestep.model.base.record import Json
@@ -63,13 +63,14 @@ def await_webhook(lab: Lab) -> None:
     """Wait until the operator leads and the API server calls its webhooks, which takes a moment."""
     operator, probe = lab.operators[-1], deployment("default", {})["spec"]["template"]
     probe["metadata"]["name"] = "probe"
-    probe["metadata"]["annotations"] = {PROBE: "asked", RETRY_PROBE: "asked"}
+    probe["metadata"]["annotations"] = {PROBE: "asked"}
+
+    def answers(resource: Resource, body: Json, key: str) -> bool:
+        admitted = lab.api.request("POST", resource.path("default") + "?dryRun=All", body)
+        return bool(admitted["metadata"]["annotations"][key] == PROBE_ANSWER)
 
     def called() -> bool:
-        answers = lab.api.request("POST", PODS.path("default") + "?dryRun=All", probe)["metadata"][
-            "annotations"
-        ]
-        answered = answers[PROBE] == answers[RETRY_PROBE] == PROBE_ANSWER
+        answered = answers(PODS, probe, PROBE) and answers(RETRY_LEDGERS, retry_probe(), RETRY_PROBE)
         return answered and "sidestep_leader 1" in operator.fetch("/metrics")[1]
 
     lab.processes.wait_for(called, "the webhook")

@@ -1,6 +1,6 @@
 """The HTTPS server for the admission webhooks, and the routing of each review.
 
-A review goes to its feature unless its namespace is not watched, or it is the dry-run pod with which a
+A review goes to its feature unless its namespace is not watched, or it is the dry run with which a
 command checks that the API server can reach the webhook.
 """
 
@@ -15,6 +15,7 @@ from typing import Protocol
 from urllib.parse import urlsplit
 
 from sidestep.kube.client import ApiError
+from sidestep.kube.resources import PODS, RETRY_LEDGERS
 from sidestep.kube.tls.certificates import Certificates, NotIssued
 from sidestep.kube.tls.x509 import KeyPair
 from sidestep.kube.webhooks import PROBE, PROBE_ANSWER, PROBE_SCOPE, RETRY_PATH, RETRY_PROBE
@@ -153,8 +154,8 @@ async def _review(runtime: _Routes, probe: str, reviewer: Reviewer, request: Jso
 
 def _is_probe(request: Json, probe: str) -> bool:
     # The quota webhook validates, and so may not answer with a patch.
-    dry_pod = request.get("dryRun") and request["kind"]["kind"] == "Pod"
-    return bool(dry_pod) and probe in (request["object"]["metadata"].get("annotations") or ())
+    may_ask = request.get("dryRun") and request["kind"]["kind"] in (PODS.kind, RETRY_LEDGERS.kind)
+    return bool(may_ask) and probe in (request["object"]["metadata"].get("annotations") or ())
 
 
 def _answer(options: Options, probe: str) -> Answer:

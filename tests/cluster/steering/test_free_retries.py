@@ -11,7 +11,7 @@ from tests.support.health import becomes, prefers
 from tests.support.jobs import CHARGED, FREE, outcome, pods_of
 from tests.support.kube import Refused, eventually
 from tests.support.steering import LIKES_N0, steered_off
-from tests.support.webhook import answered
+from tests.support.webhook import retry_answered
 from tests.support.world import metric
 
 DONE = {RUN_FOR: "0"}
@@ -156,7 +156,7 @@ def test_the_cap_holds_across_replicas_and_a_restart(world, kube):
 
     def fail_next_pod(count):
         (pod,) = eventually(lambda: kube.pods("doomed", "Pending"))
-        eventually(lambda: all(answered(kube, "retry-probe") for _ in range(4)))
+        eventually(lambda: all(retry_answered(kube) for _ in range(4)))
         kube.patch("Pod", pod["metadata"]["name"], {"spec": {"schedulingGates": None}})
         eventually(lambda: len(kube.pods("doomed", "Failed")) == count)
 

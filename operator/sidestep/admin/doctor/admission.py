@@ -6,7 +6,7 @@ from dataclasses import replace
 from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
 from sidestep.kube import sources, webhooks
-from sidestep.kube.resources import NAMESPACES, PODS, SECRETS
+from sidestep.kube.resources import NAMESPACES, PODS, RETRY_LEDGERS, SECRETS
 from sidestep.kube.tls.certificates import SECRET
 from sidestep.kube.tls.keyring import parse_keyring, secret_file
 from sidestep.model.base.record import Json, some
@@ -105,8 +105,9 @@ async def free_retries(site: Site) -> Finding | None:
     namespace = await site.client.get(NAMESPACES, "", site.probe_namespace)
     if not (namespace and _sees(hook, namespace["metadata"]["labels"])):
         return warning(f"could not be checked in {site.probe_namespace}; name another --probe-namespace")
-    pod = await dry_run(site, {"annotations": {webhooks.RETRY_PROBE: "asked"}}, {})
-    if pod["metadata"]["annotations"].get(webhooks.RETRY_PROBE) != webhooks.PROBE_ANSWER:
+    path = RETRY_LEDGERS.path(site.probe_namespace)
+    ledger = await site.client.request("POST", path, webhooks.retry_probe(), params={"dryRun": "All"})
+    if ledger["metadata"]["annotations"].get(webhooks.RETRY_PROBE) != webhooks.PROBE_ANSWER:
         return error(f"the API server gets no answer from {hook['name']}, so Jobs are charged for bad nodes")
     return ok(f"the API server reaches {hook['name']}")
 
