@@ -16,13 +16,27 @@ def places_needed(pod: Pod, workload: PodWorkload, store: Store) -> int:
 
     A Job creates pods in bursts, faster than the watch reports them, so its parallelism counts in full.
     """
-    siblings = store.pods_by_controller[pod.controller.uid] if pod.controller else ()
-    if not pod.controller and workload.ref.kind == GROUP_KIND:
-        siblings = store.pods_by_group[pod.namespace, workload.ref.name]
+    bound, unbound = _siblings(pod, workload, store)
+    return max(1 + unbound, workload.job.parallelism - bound if workload.job else 0)
+
+
+def _siblings(pod: Pod, workload: PodWorkload, store: Store) -> tuple[int, int]:
+    """Return how many of the pod's siblings have a node, and how many need one."""
+    if not pod.controller:
+        is_group = workload.ref.kind == GROUP_KIND
+        group = store.pods_by_group[pod.namespace, workload.ref.name] if is_group else ()
+        placed = [bool(p.node) for p in group if p.live and p.uid != pod.uid]
+        return placed.count(True), placed.count(False)
+    uid, stored = pod.controller.uid, store.pods.get(pod.uid)
+    own = [stored] if stored and stored.controller and stored.controller.uid == uid else []
+    bound, unbound = (
+        store.live_pods_of(uid, bound=has_node) - sum(p.live and bool(p.node) == has_node for p in own)
+        for has_node in (True, False)
+    )
     # A StatefulSet makes a pod's replacement only once the pod is gone.
-    is_stateful = pod.controller is not None and pod.controller.is_a("apps", "StatefulSet")
-    bound = [p.live and bool(p.node) for p in siblings if (p.live or is_stateful) and p.uid != pod.uid]
-    return max(1 + len(bound), workload.job.parallelism if workload.job else 0) - sum(bound)
+    if pod.controller.is_a("apps", "StatefulSet"):
+        unbound = len(store.pods_by_controller[uid]) - len(own) - bound
+    return bound, unbound
 
 
 def may_preempt(pod: Pod, store: Store) -> bool:

@@ -124,6 +124,8 @@ class Store:
         self._answers: LRUCache[Hashable, Any] = LRUCache(maxsize=64)
         self._held: dict[str, Resources] = {}
         self._priorities: dict[int, int] = {}
+        # By the controller's UID and whether they are bound. Counting them for each new pod is quadratic.
+        self._live_pods: dict[tuple[str, bool], int] = {}
         self.pods.listen(self._pod_changed)
         self.nodes.listen(self._supply_changed)
         self.slices.listen(self._supply_changed)
@@ -169,6 +171,10 @@ class Store:
             self._held[node] = {**total(pod.requests for pod in pods), "pods": len(pods) * ONE}
         return self._held[node]
 
+    def live_pods_of(self, controller: str, *, bound: bool) -> int:
+        """Return how many live pods the controller of this UID has, with a node or without one."""
+        return self._live_pods.get((controller, bound), 0)
+
     @property
     def lowest_priority(self) -> int:
         """Of the pods that hold room on a node, apart from our own probes."""
@@ -176,7 +182,13 @@ class Store:
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         for pod, step in ((old, -1), (new, 1)):
-            if pod and pod.node and not pod.finished:
+            if pod is None or pod.finished:
+                continue
+            if pod.controller and not pod.deleted_at:
+                key = (pod.controller.uid, bool(pod.node))
+                if count := self._live_pods.pop(key, 0) + step:
+                    self._live_pods[key] = count
+            if pod.node:
                 self._held.pop(pod.node, None)
                 if PROBE_LABEL not in pod.labels and (count := self._priorities.pop(pod.priority, 0) + step):
                     self._priorities[pod.priority] = count
