@@ -1,8 +1,11 @@
 """A controller's work queue, as in client-go: a key that is added many times is worked on once."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
+
+from cachetools import TTLCache
 
 from sidestep.kube.clock import SYSTEM_CLOCK, Clock
 from sidestep.runtime.manager import report, retry_delay
@@ -10,12 +13,16 @@ from sidestep.runtime.metrics import ERRORS
 
 K = TypeVar("K", bound=Hashable)
 
+# This many runs of a key may follow each other without any spacing.
+_BURST = 20
+
 
 class WorkQueue(Generic[K]):
     """Calls `work(key)` for each added key, never twice at once for the same key.
 
     `work` returns the seconds until it should run again, or None. If it raises, it is retried with
     exponential back-off. Keys are accepted only while `run` is running, so a follower collects none.
+    With `spacing`, a key that keeps being added is worked on once in that many seconds, after a first burst.
     """
 
     def __init__(
@@ -24,6 +31,7 @@ class WorkQueue(Generic[K]):
         work: Callable[[K], Awaitable[float | None]],
         *,
         workers: int = 4,
+        spacing: float = 0,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self._clock = clock
@@ -38,6 +46,9 @@ class WorkQueue(Generic[K]):
         # For each delayed key, when it is due and the timer that will add it.
         self._timers: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._failures: dict[K, int] = {}
+        self._spacing = spacing
+        # When each key may next run. That is in the past for as long as it has some of its burst left.
+        self._next_at: TTLCache[K, float] = TTLCache(10_000, (_BURST + 1) * spacing, clock.monotonic)
 
     def add(self, key: K, delay: float = 0) -> None:
         """Queue the key after `delay` seconds. Of several requests for one key, the earliest holds."""
@@ -53,7 +64,17 @@ class WorkQueue(Generic[K]):
             return
         self._wanted.add(key)
         if key not in self._busy:
-            self._ready.put_nowait(key)
+            self._make_ready(key)
+
+    def _make_ready(self, key: K) -> None:
+        now, ready = self._clock.monotonic(), self._ready
+        at = max(self._next_at.get(key, -math.inf), now - (_BURST - 1) * self._spacing)
+        if self._spacing:
+            self._next_at[key] = at + self._spacing
+        if at > now:
+            self._clock.call_later(at - now, lambda: ready.put_nowait(key))
+        else:
+            ready.put_nowait(key)
 
     def wants(self, key: K) -> bool:
         """Return whether the key has been added since its last run began."""
@@ -87,7 +108,7 @@ class WorkQueue(Generic[K]):
                 again = retry_delay(error, 0.05 * 2 ** self._failures[key])
             self._busy.discard(key)
             if key in self._wanted:
-                self._ready.put_nowait(key)
+                self._make_ready(key)
             elif again is not None:
                 self.add(key, max(again, 0.01))
             await asyncio.sleep(0)  # Work that never waits would otherwise starve the webhooks.

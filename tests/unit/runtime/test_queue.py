@@ -9,7 +9,7 @@ from sidestep.runtime.queue import WorkQueue
 from tests.support.clock import FakeClock
 
 
-def runs(adds, results=(), *, takes=0):
+def runs(adds, results=(), *, takes=0, spacing=0):
     """Adds the key at each (time, delay), and returns when its work began. The work gives `results`."""
     clock, began, results = FakeClock(), [], list(results)
 
@@ -21,7 +21,7 @@ def runs(adds, results=(), *, takes=0):
         return result
 
     async def play():
-        queue = WorkQueue("test", work, clock=clock)
+        queue = WorkQueue("test", work, spacing=spacing, clock=clock)
         queue.add("before it runs")
         task = asyncio.create_task(queue.run(lambda: None))
         for at, delay in adds:
@@ -40,6 +40,13 @@ def test_adds_during_a_run_lead_to_one_more_run_after_it():
 @pytest.mark.parametrize(("second", "at"), [((2, 30), 11), ((2, 3), 5), ((2, 0), 2)])
 def test_the_earliest_request_holds(second, at):
     assert runs([(1, 10), second]) == [at]
+
+
+def test_a_key_that_keeps_coming_is_spaced_after_a_burst_and_its_last_add_is_not_lost():
+    flood = [(1 + number / 100, 0) for number in range(1000)]
+    began = runs([*flood, (100, 0), (100.01, 0)], spacing=1)
+    assert began[:20] == [round(at, 3) for at, _ in flood[:20]]
+    assert began[20:] == [*range(2, 12), 100, 100.01]
 
 
 def test_work_says_when_it_runs_again():

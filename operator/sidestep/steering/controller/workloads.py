@@ -40,6 +40,8 @@ from sidestep.steering.core.stranded import Release
 from sidestep.steering.reader import annotation_room, brake_in, members_of, relatives
 
 _PATCHES_AT_ONCE = 8
+# Seconds between the decisions for a workload whose pods fail without a pause. Reviews wait for each.
+_SPACING = 0.1
 
 
 class _Runtime(HasClient, HasClock, HasLease, HasOwners, HasStore, HasWriter, Protocol):
@@ -57,7 +59,9 @@ class WorkloadController:
         actions: Actions,
         release: Callable[[Release], None],
     ) -> None:
-        self.queue: WorkQueue[Key] = WorkQueue("steering", self._reconcile, workers=8, clock=runtime.clock)
+        self.queue: WorkQueue[Key] = WorkQueue(
+            "steering", self._reconcile, workers=8, spacing=_SPACING, clock=runtime.clock
+        )
         self.webhook_scope: Scope = ()
         self.retry_scope: Scope = ()
         self._clock = runtime.clock
