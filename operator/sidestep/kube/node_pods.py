@@ -20,6 +20,8 @@ _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _MAX_NODES = 200
 # The pods of this many nodes show whether that listing would be far too long.
 _SAMPLE_NODES = 20
+# If it would, only this many are read of those that were asked about. Most stay unknown whatever it is.
+_FIRST_NODES = 50
 _READS_AT_ONCE = 10
 # Two or three seconds of listing.
 MOST_PODS = 10_000
@@ -73,6 +75,10 @@ async def read_room(
     def found_lower() -> bool:
         return store.lowest_priority < min(priorities)
 
+    def unread_nodes() -> set[str]:
+        wanted = itertools.islice(store.nodes_asked, _FIRST_NODES if store.sampled else _MAX_NODES)
+        return set(wanted) - store.nodes_read
+
     priority_read = not priorities
     store.nodes_asked.clear()
     while not store.has_all_pods:
@@ -86,7 +92,7 @@ async def read_room(
             store.too_many_pods = store.too_many_pods or await _estimate(client, store) > 2 * store.most_pods
             await _read_all(client, store, lambda: False)
             store.sampled = store.too_many_pods
-        elif unread := set(itertools.islice(store.nodes_asked, _MAX_NODES)) - store.nodes_read:
+        elif unread := unread_nodes():
             await _read_nodes(client, store, unread)
         else:
             return

@@ -137,7 +137,7 @@ def test_on_a_large_full_cluster_only_some_pods_are_read_and_the_answer_says_so(
     small_limits = (
         "from sidestep.kube import client, node_pods\n"
         "client.PAGE_SIZE, node_pods.MOST_PODS, node_pods._MAX_NODES = 1, 2, 2\n"
-        "node_pods._SAMPLE_NODES = 1"
+        "node_pods._SAMPLE_NODES, node_pods._FIRST_NODES = 1, 2"
     )
 
     def explain(*flags):

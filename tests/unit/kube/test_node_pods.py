@@ -55,7 +55,7 @@ def test_pods_are_searched_for_a_lower_priority_only_if_a_class_allows_one(
 
 @pytest.mark.parametrize(
     ("most_pods", "sent", "nodes_known"),
-    [(1000, 20 + 1000, 1000), (600, 20 + 600 + 196, 216), (400, 20 + 196, 216)],
+    [(1000, 20 + 1000, 1000), (600, 20 + 600 + 49, 69), (400, 20 + 49, 69)],
 )
 def test_a_listing_is_not_begun_where_a_sample_of_nodes_shows_far_too_many_pods(most_pods, sent, nodes_known):
     client, store = Listings([0] * 1000), ReadTrackingStore(most_pods=most_pods)
