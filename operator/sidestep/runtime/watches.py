@@ -240,11 +240,10 @@ class Watches:
             reflector.on_watch_opened()
         return WatchStream(
             response.content,
-            str(reflector.source.resource),
+            self._feeds[reflector],
             clock=self._runtime.clock,
             expired=not resumable,
             on_end=on_end,
-            feed=self._feeds[reflector],
             transport=response.connection.transport if response.connection else None,
         )
 
@@ -304,13 +303,12 @@ class WatchStream:
     def __init__(
         self,
         content: aiohttp.StreamReader,
-        what: str,
+        feed: Feed,
         pause: float = 1,
         *,
         clock: Clock = SYSTEM_CLOCK,
         expired: bool = False,
         on_end: Callable[[bool], None] = lambda failed: None,
-        feed: Feed | None = None,
         transport: asyncio.Transport | None = None,
     ) -> None:
         self._spacing = ReadSpacing(transport)
@@ -319,7 +317,6 @@ class WatchStream:
         self._expired = expired
         self._on_end = on_end
         self._content = content
-        self._what = what
         self._pause = pause
 
     def __getattr__(self, name: str) -> Any:
@@ -332,15 +329,11 @@ class WatchStream:
             return
         rest, failed, feed = b"", True, self._feed
         try:
-            if feed:
-                feed.on_watch_opened()
+            feed.on_watch_opened()
             async for chunk in self._content.iter_chunked(size):
                 events, error, rest = _split(rest + chunk)
-                if feed:
-                    async for line in feed.take(events):
-                        yield line
-                else:
-                    yield b"\n".join([*events, b""])
+                async for line in feed.take(events):
+                    yield line
                 if error:
                     yield await self._on_error(error)
                     return
@@ -348,20 +341,18 @@ class WatchStream:
             failed = False
         except (aiohttp.ClientError, TimeoutError):
             self._on_end(True)
-            if feed:
-                yield feed.bookmark()
+            yield feed.bookmark()
             raise
         finally:
             self._on_end(failed)
-        if feed:
-            yield feed.bookmark()
+        yield feed.bookmark()
 
     async def _on_error(self, line: bytes) -> bytes:
         """Return the line that stands for an ERROR event."""
         self._on_end(True)
         if _EXPIRED in line:
             return line + b"\n"
-        cause = clip(line.decode(errors="replace"), 1024)
-        log.warning("Listing %s again, since its watch failed: %s", self._what, cause)
+        what, cause = self._feed.reflector.source.resource, clip(line.decode(errors="replace"), 1024)
+        log.warning("Listing %s again, since its watch failed: %s", what, cause)
         await self._clock.sleep(self._pause)
         return _LIST_AGAIN

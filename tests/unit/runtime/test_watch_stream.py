@@ -5,6 +5,10 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sidestep.kube import sources
+from sidestep.model.store.store import Store
+from sidestep.runtime.feed import Feed
+from sidestep.runtime.reflector import Reflector
 from sidestep.runtime.watches import WatchStream
 
 
@@ -19,6 +23,17 @@ class Chunks:
     async def iter_chunked(self, size):
         for chunk in self.chunks:
             yield chunk
+
+
+class PassesOn(Feed):
+    """Gives kopf the very events that it takes."""
+
+    def __init__(self):
+        super().__init__(Reflector(sources.PODS, Store()))
+
+    async def take(self, lines):
+        for taken in lines:
+            yield taken + b"\n"
 
 
 EXPIRED = line("ERROR", {"reason": "Expired", "code": 410})
@@ -37,7 +52,7 @@ def test_every_whole_event_comes_through_and_any_error_reads_as_expiry(bodies, e
     events, (sent, read) = b"".join(line("ADDED", body) for body in bodies), ending
 
     async def received():
-        stream = WatchStream(Chunks(events + sent, cuts), "pods", pause=0)
+        stream = WatchStream(Chunks(events + sent, cuts), PassesOn(), pause=0)
         return b"".join([chunk async for chunk in stream.iter_chunked(1024)])
 
     assert asyncio.run(received()) == events + read
