@@ -6,8 +6,10 @@ At the end every cache of that operator is filled to its limit, which a real clu
 import collections
 import json
 import os
+import re
 import statistics
 import time
+from pathlib import Path
 
 from benchmarks import caches
 from benchmarks.rig import Row, idle_share, megabytes, rig
@@ -26,6 +28,7 @@ NODES, PROGRAMS = 10, 200
 QUIET, SETTLES_WITHIN = 60, 500
 # Each lasts a minute, and the next goes to another node.
 FAULTS = ("reject", "dns", "sysctl", "no-ip", "runtime")
+PARTS = ("the C heap, with TLS buffers", "the arenas of Python's small objects, and the rest", "mapped files")
 ANNOTATIONS = {**build.STEER, "sidestep.dev/quota": "enforce"}
 
 
@@ -90,7 +93,7 @@ class Churn:
             self.world.lab.mend_node(self._broken)
 
     def minute(self, number, until):
-        """Breaks the next node, submits workloads until that time, and returns the median of the memory."""
+        """Breaks the next node, submits workloads until that time, and returns the samples of the memory."""
         node, samples = f"n{number % NODES}", [self._memory()]
         while (began := time.monotonic()) < until:
             try:
@@ -105,18 +108,22 @@ class Churn:
                 print(f"a round was missed: {error}", flush=True)
             samples.append(self._memory())
             time.sleep(max(0, began + EVERY - time.monotonic()))
-        return statistics.median(samples)
+        return samples
 
     def _memory(self):
+        """Returns the megabytes of each of PARTS."""
         # The kernel may drop the pages of mapped files at any time, which would hide growth.
         self._mapped = max(self._mapped, megabytes(self.pid, "RssFile"))
-        return megabytes(self.pid, "RssAnon") + self._mapped
+        maps = Path(f"/proc/{self.pid}/smaps").read_text()
+        c_heap = sum(map(int, re.findall(r"\[heap\]\n(?:.*\n)*?Rss: +(\d+)", maps))) * 1024 / 1e6
+        return c_heap, megabytes(self.pid, "RssAnon") - c_heap, self._mapped
 
 
 def under_load(churn):
-    started, memory, entries = time.monotonic(), [], []
+    started, minutes, memory, entries = time.monotonic(), [], [], []
     for minute in range(MINUTES):
-        memory.append(churn.minute(minute, started + 60 * (minute + 1)))
+        minutes.append(churn.minute(minute, started + 60 * (minute + 1)))
+        memory.append(statistics.median(map(sum, minutes[-1])))
         entries.append({place: count for place, (count, _) in churn.ask(caches.COUNT).items()})
         print(f"minute {minute + 1}: {memory[-1]:.1f} MB, {sum(entries[-1].values()):,} cached", flush=True)
     middle = MINUTES // 2
@@ -131,6 +138,10 @@ def under_load(churn):
     )
     slope = statistics.linear_regression(range(middle - 1, MINUTES), memory[middle - 1 :]).slope
     yield Row("  its trend in the second half", f"{slope:+.3f} MB a minute")
+    for index, part in enumerate(PARTS):
+        sizes = [statistics.median(sample[index] for sample in samples) for samples in minutes]
+        half, last = (statistics.median(sizes[:end][-len(FAULTS) :]) for end in (middle, MINUTES))
+        yield Row(f"  {part}", f"{last:.1f} MB ({last - half:+.1f})", f"{half:.1f} MB")
     grown = collections.Counter(entries[-1]) - collections.Counter(entries[middle - 1])
     print("caches that grew in the second half:", dict(grown.most_common()))
     before, after = (sum(entries[at].values()) for at in (middle - 1, -1))

@@ -81,6 +81,14 @@ def run():
     yield from compare(title, stormy, quiet, 1.4)
     failed = max(result.failed_pods for result in stormy) / BAD
     yield Row("  failed pods per bad node, worst round", f"{failed:.1f}", "", "at most 15", failed <= 15)
+    pods = WORKLOADS * REPLICAS
+    lost = statistics.median(result.failed_pods for result in stormy)
+    probes = statistics.median(result.calls["create pods"] for result in stormy)
+    yield Row(
+        "  pods that it takes",
+        f"{pods} + {lost} failed + {probes} probes ({(pods + lost + probes) / pods:.2f}x)",
+        str(pods),
+    )
     (half, baseline), (whole, measured) = writes([smaller]), writes(stormy)
     yield Row(
         "  Detour + NodeHealth writes",
