@@ -387,7 +387,7 @@ def test_a_zone_that_has_grown_past_half_is_lifted_and_then_released_with_few_pr
     assert len(fleet.probes) < 100
 
 
-@pytest.mark.parametrize("rate", [0.5, 0.8])
+@pytest.mark.parametrize("rate", [0.5, 0.8, 0.9])
 def test_a_fault_that_every_node_has_now_and_then_is_not_pinned_on_some(rate):
     fleet, rng = Fleet(50), random.Random(1)
     fleet.answer = lambda request: FAILED if rng.random() < rate else PASSED
@@ -395,6 +395,20 @@ def test_a_fault_that_every_node_has_now_and_then_is_not_pinned_on_some(rate):
         fleet.reject(f"n{rng.randrange(50)}")
         fleet.run(1)
     assert not any(record.status.incidents for record in fleet.store.node_health)
+
+
+@pytest.mark.parametrize("first", [0, 40])
+def test_a_rack_of_bad_nodes_takes_few_more_probes_than_the_five_that_convict_each(first):
+    fleet, rack = Fleet(100), [f"n{number}" for number in range(first, first + 20)]
+    for name in rack:
+        fleet.break_node(name)
+    for number, name in enumerate(rack):
+        fleet.reject(name)
+        if number % 4 == 0:
+            fleet.step()
+    fleet.run(3)
+    assert fleet.quarantined == sorted(rack)
+    assert len(fleet.probes) <= 130
 
 
 def control_passes(fleet, bad):

@@ -24,9 +24,13 @@ _MAX_LOGGED = 10_000
 # Where every node fails now and then, a pass or two is luck. With this many in a row on each control, and as
 # many failures on the suspect, luck convicts about one in 1,000 of the nodes that fail their first probe.
 FEW_PASSES = 3
+# A node that has failed this often in a row is no sample of how often sound nodes fail.
+_FAILURES_OF_A_BAD_NODE = 3
 # Controls are chosen among this many nodes, so that a choice costs no more in a large cluster.
 _CANDIDATES = 100
 _NODES_PER_SECOND_KEPT = 500
+# Seconds. A control that takes longer for its next probe may hang, so new suspects do not wait for it.
+_IN_USE_FOR = 2.0
 
 T = TypeVar("T")
 
@@ -54,6 +58,8 @@ class Attempt(NamedTuple):
     ended_at: float
     # When each of the node's last passes in a row began and ended, this one included.
     passes: tuple[tuple[float, float], ...] = ()
+    # How often the probe has failed there since it last passed, this time included.
+    failures: int = 0
 
     @property
     def result(self) -> Result:
@@ -125,7 +131,9 @@ class ProbeLog:
             (*(last.passes if last else ()), (request.started_at, now)) if result is Result.PASSED else ()
         )
         scope = self._scope_of(request, outcome, now)
-        attempts[name] = Attempt(request, outcome, scope, now, passes[-MANY_PASSES * (1 + MOST_FAILURES) :])
+        failures = 0 if passes else (last.failures if last else 0) + (result is Result.FAILED)
+        kept = passes[-MANY_PASSES * (1 + MOST_FAILURES) :]
+        attempts[name] = Attempt(request, outcome, scope, now, kept, failures)
         if self._known_bad(request.node):
             self.recent.forget(request.probe, request.node)
         elif result is not Result.INCONCLUSIVE:
@@ -263,7 +271,7 @@ class ProbeLog:
         )
         fresh = list(itertools.islice(candidates, _CANDIDATES))
         if running or fresh:
-            free = [node for node in fresh if node.name not in self.running]
+            free = [node for node in fresh if node.name not in self.running or self._is_in_use(probe, node)]
             return Controls(wanted=self._spread(probe, free, [suspect, *used], count))
         if failed:
             if probe.check and not passes:
@@ -273,11 +281,21 @@ class ProbeLog:
             return passed
         return Controls(refusal=Reason.NO_CONTROLS)
 
+    def _is_in_use(self, probe: Probe, node: Node) -> bool:
+        """Check whether the node has just passed as a control. Its next pass can serve many suspects."""
+        last = self.last(probe, node.name)
+        return bool(last and last.request.control and last.passes and self.now < last.ended_at + _IN_USE_FOR)
+
     def _chance_failures(self, probe: Probe, comparable: Callable[[Node], bool]) -> int:
+        def may_be_sound(node: Node) -> bool:
+            """In a storm some controls are bad nodes too, and would each hold up every other conviction."""
+            last = self.last(probe, node.name)
+            return not (self._known_bad(node) or (last and last.failures >= _FAILURES_OF_A_BAD_NODE))
+
         return self.recent.failures(
             probe,
             self.now,
-            on=lambda node: comparable(node) and not self._known_bad(node),
+            on=lambda node: comparable(node) and may_be_sound(node),
             passes_again=lambda node: bool((last := self.last(probe, node.name)) and last.passes),
         )
 
@@ -312,7 +330,7 @@ class ProbeLog:
     def _spread(self, probe: Probe, nodes: list[Node], used: Sequence[Node], count: int) -> tuple[Node, ...]:
         """Pick nodes with room for the device, outside the suspect's zone and pool and in those tried least.
 
-        The suspect is the first of `used`.
+        The suspect is the first of `used`. Among equals the order of `nodes` holds, which is by `name_hash`.
         """
         keys, chosen = self._store.defaults.node_health.domain_labels, list[Node]()
 
@@ -329,7 +347,8 @@ class ProbeLog:
             failing = last is not None and last.result is not Result.PASSED
             shared = sum(seen[domain] for domain in domains(node))
             near = len(suspects.intersection(domains(node)))
-            return full, failing, near, shared, last.ended_at if last else 0.0, node.name
+            idle = not self._is_in_use(probe, node)
+            return full, failing, near, shared, idle, last.ended_at if last else 0.0
 
         while nodes and len(chosen) < count:
             chosen.append(best := min(nodes, key=rank))

@@ -221,7 +221,10 @@ class NodeChecks:
             undecided = case.finding.reason in _UNDECIDED and not case.last_ran_checks
             if case.finding.state is State.HEALTHY and not undecided:
                 case.finding = _PROBING
-            yield RankedProbe(NEW, request, max(check.wanted_since, check.not_before))
+            # While a node has only failed as a control, other suspects need more probes.
+            last = self._log.last(probe, node.name)
+            rank = CONTINUING if last and last.request.control and last.failures else NEW
+            yield RankedProbe(rank, request, max(check.wanted_since, check.not_before))
             return
         if not check.failing_since:  # It has passed so far, but must do so again.
             yield RankedProbe(CONTINUING, request)
