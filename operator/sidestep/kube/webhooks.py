@@ -177,10 +177,10 @@ async def mutating_scopes(client: Client) -> tuple[Scope, Scope]:
     """Read the namespace selectors of steering and of free retries, since an admin may have narrowed them."""
     hooks = (await client.get(MUTATING_WEBHOOKS, "", NAME) or {}).get("webhooks") or ()
     steering = tuple(selector_of(hook) for hook in hooks if hook["name"] != RETRY_HOOK)
-    return steering, tuple(map(selector_of, filter(sees_final_status, hooks)))
+    return steering, tuple(map(selector_of, filter(_sees_final_status, hooks)))
 
 
-def sees_final_status(hook: Json) -> bool:
+def _sees_final_status(hook: Json) -> bool:
     """Check that this is the webhook for free retries, and that it has its rule for pods/status."""
     return hook["name"] == RETRY_HOOK and any(
         "pods/status" in r["resources"] for r in hook.get("rules") or ()

@@ -53,6 +53,9 @@ def test_a_healthy_installation_and_each_way_to_break_its_webhook(world, kube):
     assert f"{world.namespace}/waiting" in found["gates"]
     assert found["leader"].startswith("error")
 
+    set_field(kube, "rules/2/resources", ["detours"], hook=1)
+    assert "has no rule for retryledgers; apply the manifests" in complaints(world)["retries"]
+
 
 def test_the_mode_is_shown_with_what_sets_it(world, kube):
     assert "Enforce, for the workloads that opt in" in world.cli("doctor").stdout

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sidestep.admin.doctor import advice
 from sidestep.admin.doctor.finding import Finding, Site, error, ok, warning
 from sidestep.kube import sources, webhooks
-from sidestep.kube.resources import NAMESPACES, PODS, RETRY_LEDGERS, SECRETS
+from sidestep.kube.resources import MUTATING_WEBHOOKS, NAMESPACES, PODS, RETRY_LEDGERS, SECRETS
 from sidestep.kube.tls.certificates import SECRET
 from sidestep.kube.tls.keyring import parse_keyring, secret_file
 from sidestep.model.base.record import Json, some
@@ -22,6 +22,10 @@ _WEEK = 7 * 24 * 3600
 async def _hooks(site: Site) -> list[Json]:
     found = await webhooks.configurations(site.client)
     return [hook for body in found.values() for hook in body.get("webhooks") or ()]
+
+
+def _resources(hook: Json) -> set[str]:
+    return {resource for rule in hook.get("rules") or () for resource in rule["resources"]}
 
 
 def _sees(hook: Json, labels: dict[str, str]) -> bool:
@@ -97,8 +101,10 @@ async def free_retries(site: Site) -> Finding | None:
     hook = next((hook for hook in await _hooks(site) if hook["name"] == webhooks.RETRY_HOOK), None)
     if hook is None:
         return None
-    if not webhooks.sees_final_status(hook):
-        return error(f"{hook['name']} has no rule for pods/status; {await advice.restore_manifests(site)}")
+    shipped = webhooks.definitions(site.namespace)[MUTATING_WEBHOOKS][webhooks.RETRY_PATH]
+    if missing := sorted(_resources(shipped) - _resources(hook)):
+        said = f"{hook['name']} has no rule for {some(missing)}"
+        return error(f"{said}; {await advice.restore_manifests(site)}")
     if not hook.get("matchConditions"):
         said = f"{hook['name']} has no matchConditions, so every status write of a pod waits for it"
         return error(f"{said}; {await advice.restore_manifests(site)}")

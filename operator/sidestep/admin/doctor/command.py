@@ -25,7 +25,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "bold red"}
     "--probe-namespace",
     default="default",
     metavar="NAME",
-    help="Where a dry-run pod shows whether the API server reaches the webhook.",
+    help="Where dry runs show whether the API server reaches the webhooks.",
 )
 @click.option(
     "--bundle",

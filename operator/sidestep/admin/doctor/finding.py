@@ -14,7 +14,7 @@ class Site(NamedTuple):
     client: Client
     # The namespace in which Sidestep is installed.
     namespace: str
-    # The namespace in which the dry-run pod is created.
+    # The namespace in which the dry runs are made.
     probe_namespace: str
 
     async def policies(self) -> Store:
