@@ -177,6 +177,8 @@ class Fleet:
             )
             self.monitor.probe_ended(request, outcome, self.now)
         self.pods.tick(self.now)
+        for name in list(self.monitor.cases):  # The write of an earlier status may end at any moment.
+            self.monitor.forget_if_idle(name, self.now)
         step = self.monitor.step(self.now)
         self.gangs += step.gangs
         self._running += map(self._begin, step.probes)

@@ -33,6 +33,19 @@ def gaps(times):
     return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
+def test_a_pass_is_kept_that_comes_just_as_the_suspicion_has_been_stored():
+    fleet = Fleet()
+    fleet.reject("n0")
+    [request] = fleet.step().probes
+    assert fleet.status("n0").state == "Suspect"
+    fleet.monitor.probe_ended(request, PASSED, fleet.now)
+    fleet.monitor.forget_if_idle("n0", fleet.now)
+    [(case, _)] = fleet.monitor.step(fleet.now).changes
+    assert (case.status.state, case.status.reason) == ("Healthy", "ProbePassed")
+    fleet.monitor.forget_if_idle("n0", fleet.now)
+    assert not fleet.monitor.cases
+
+
 @pytest.mark.parametrize(
     ("results", "blamed"),
     [

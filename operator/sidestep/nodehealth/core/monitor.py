@@ -268,11 +268,14 @@ class Monitor:
         return any(check.retrying for case in self.cases.values() for check in case.checks.values())
 
     def forget_if_idle(self, name: str, now: float) -> None:
-        """Drop a case that is fully stored and has nothing going on."""
+        """Drop a case whose status is stored, if it has nothing going on.
+
+        What has happened since the last step, such as a probe's pass, is in no status yet and would be lost.
+        """
         case = self.cases.get(name)
-        if case and not (
-            case.checks or case.faults or case.override(now) or case.status.state is State.QUARANTINED
-        ):
+        if not case or case.checks or case.faults or case.override(now):
+            return
+        if case.status_for(case.finding, now) == case.status:
             del self.cases[name]
 
     def _expire(self, case: Case, now: float, *, disabled: bool, may_probe: bool) -> None:
