@@ -54,6 +54,12 @@ def steered_off(pod):
     return pod["metadata"].get("annotations", {}).get(AVOIDED)
 
 
+def excluding_terms(pod):
+    """Its required terms, less any release term. It gets one if a sibling was ever unschedulable."""
+    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    return [term for term in required["nodeSelectorTerms"] if "sidestep.dev/released-" not in str(term)]
+
+
 def uids(pods):
     return {pod["metadata"]["uid"] for pod in pods}
 

@@ -5,7 +5,18 @@ import pytest
 from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import consistently, eventually
-from tests.support.steering import GATE, LIKES_N0, avoided, blamed, reason, running, status, steered_off, uids
+from tests.support.steering import (
+    GATE,
+    LIKES_N0,
+    avoided,
+    blamed,
+    excluding_terms,
+    reason,
+    running,
+    status,
+    steered_off,
+    uids,
+)
 from tests.support.world import metric, with_fault
 
 
@@ -152,19 +163,17 @@ def test_hostname_labels_that_differ_are_missing_or_are_shared(world, kube):
     before = uids(kube.pods("web"))
     kube.patch("Deployment", "web", {"spec": {"replicas": 13}})
     [pod] = [pod for pod in running(kube, "web", 13) if not uids([pod]) & before]
-    assert pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] == {
-        "nodeSelectorTerms": [
-            {
-                "matchExpressions": [
-                    {"key": "kubernetes.io/hostname", "operator": "NotIn", "values": ["other-name"]}
-                ],
-                "matchFields": [
-                    {"key": "metadata.name", "operator": "NotIn", "values": [name]}
-                    for name in ("missing", "shared")
-                ],
-            }
-        ]
-    }
+    assert excluding_terms(pod) == [
+        {
+            "matchExpressions": [
+                {"key": "kubernetes.io/hostname", "operator": "NotIn", "values": ["other-name"]}
+            ],
+            "matchFields": [
+                {"key": "metadata.name", "operator": "NotIn", "values": [name]}
+                for name in ("missing", "shared")
+            ],
+        }
+    ]
 
 
 @pytest.mark.usefixtures("both_ways")
