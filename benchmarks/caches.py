@@ -75,7 +75,8 @@ def install(report):
 
 
 def _bounded():
-    return [cache for cache in _caches.values() if cache.maxsize < math.inf]
+    """A cache whose entries expire at once, as in a queue without spacing, holds nothing."""
+    return [cache for cache in _caches.values() if cache.maxsize < math.inf and getattr(cache, "ttl", True)]
 
 
 def _memoized():
