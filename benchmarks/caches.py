@@ -75,7 +75,7 @@ def install(report):
 
 
 def _bounded():
-    """A cache whose entries expire at once, as in a queue without spacing, holds nothing."""
+    """The caches with a size limit, less those whose entries expire at once and so cannot be filled."""
     return [cache for cache in _caches.values() if cache.maxsize < math.inf and getattr(cache, "ttl", True)]
 
 

@@ -1,5 +1,6 @@
 """What steering tests look at again and again."""
 
+from sidestep.model.pods.exclusions import REQUIRED
 from tests.support.health import quarantined
 from tests.support.kube import eventually
 
@@ -54,10 +55,8 @@ def steered_off(pod):
     return pod["metadata"].get("annotations", {}).get(AVOIDED)
 
 
-def excluding_terms(pod):
-    """Its required terms, less any release term. It gets one if a sibling was ever unschedulable."""
-    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
-    return [term for term in required["nodeSelectorTerms"] if "sidestep.dev/released-" not in str(term)]
+def terms_of(pod):
+    return pod["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
 
 
 def uids(pods):

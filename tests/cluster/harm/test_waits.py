@@ -9,7 +9,7 @@ from tests.support import build
 from tests.support.build import STEER
 from tests.support.health import PREFERS_N0, ZONE, becomes
 from tests.support.kube import consistently, eventually
-from tests.support.steering import avoided, running, steered_off, uids
+from tests.support.steering import avoided, running, steered_off, terms_of, uids
 from tests.support.world import metric
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -46,10 +46,6 @@ def unschedulable(kube, count):
 def our_labels(kube, node):
     labels = kube.get("Node", node)["metadata"]["labels"]
     return {key: value for key, value in labels.items() if key.startswith("sidestep.dev/")}
-
-
-def terms_of(pod):
-    return pod["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
 
 
 def test_every_kind_of_pod_runs_once_the_only_node_with_room_is_released(world, kube):

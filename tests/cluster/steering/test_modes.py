@@ -8,7 +8,7 @@ import pytest
 from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import Refused, consistently, eventually
-from tests.support.steering import LIKES_N0, avoided, excluding_terms, reason, running, steered_off, uids
+from tests.support.steering import LIKES_N0, avoided, reason, running, steered_off, terms_of, uids
 from tests.support.world import metric, token_of
 
 
@@ -170,7 +170,7 @@ def test_label_mode_steers_by_our_label_and_cleans_it_up(world, kube):
     kube.create(build.deployment("web", 1, STEER, affinity=LIKES_N0))
     [pod] = running(kube, "web", 1)
     value = kube.get("Node", "n0")["metadata"]["labels"]["sidestep.dev/node"]
-    assert excluding_terms(pod) == [
+    assert terms_of(pod) == [
         {"matchExpressions": [{"key": "sidestep.dev/node", "operator": "NotIn", "values": [value]}]}
     ]
     kube.delete("Detour")

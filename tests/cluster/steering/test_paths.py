@@ -2,6 +2,7 @@
 
 import pytest
 
+from sidestep.model.base.names import RELEASE_LABEL_PREFIX
 from tests.support import build
 from tests.support.build import STEER
 from tests.support.kube import consistently, eventually
@@ -10,11 +11,11 @@ from tests.support.steering import (
     LIKES_N0,
     avoided,
     blamed,
-    excluding_terms,
     reason,
     running,
     status,
     steered_off,
+    terms_of,
     uids,
 )
 from tests.support.world import metric, with_fault
@@ -163,7 +164,8 @@ def test_hostname_labels_that_differ_are_missing_or_are_shared(world, kube):
     before = uids(kube.pods("web"))
     kube.patch("Deployment", "web", {"spec": {"replicas": 13}})
     [pod] = [pod for pod in running(kube, "web", 13) if not uids([pod]) & before]
-    assert excluding_terms(pod) == [
+    # It also has a release term if a sibling was ever unschedulable.
+    assert [term for term in terms_of(pod) if RELEASE_LABEL_PREFIX not in str(term)] == [
         {
             "matchExpressions": [
                 {"key": "kubernetes.io/hostname", "operator": "NotIn", "values": ["other-name"]}
